@@ -21,6 +21,8 @@ def _backends():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("emulation") and (reason := emulator.unavailable_reason()):
         pytest.skip(reason)
+    if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
 
 
 @pytest.fixture(params=list(_backends()))
