@@ -4,6 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 OTHER_TORCH ?= torch==2.14.1
+ONEDNN ?= $(CONDA_PREFIX)
 
 BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/python -m pip install --quiet
@@ -62,8 +63,11 @@ format: $(call group,lint) ## Format Python, C++ and CUDA
 	@$(BIN)/clang-format -i $(NATIVE_FILES)
 
 # glibc then keeps freed tensors' memory, so that the kernels are timed and not page faults.
+BENCH_SETTINGS = MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 \
+	$(if $(ONEDNN),LD_LIBRARY_PATH='$(ONEDNN)/lib')
+
 bench: $(BUILT) $(call group,bench) ## Time the CPU kernels
-	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 $(BIN)/python -m benchmarks $(ARGS)
+	$(BENCH_SETTINGS) $(BIN)/python -m benchmarks $(ARGS)
 
 check-installs: ## Install from a wheel, an sdist and git, and test the wheel under OTHER_TORCH
 	PYTHON='$(PYTHON)' TORCH='$(TORCH)' OTHER_TORCH='$(OTHER_TORCH)' tests/install/check_installs.sh $(ARGS)

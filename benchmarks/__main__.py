@@ -12,23 +12,24 @@ import torch
 
 import torch_lrn_bn
 
-from .cpu import report, suites
+from .cpu import phases, report, suites
+from .cpu.onednn_peer import OneDnnPeer
 from .cpu.tensorflow_peer import TensorFlowPeer
 from .cpu.timing import interleave
 
 HEADLINE = ["lrn", "bn-relu"]
-MODELS = "models"
+PHASES, MODELS = "phases", "models"
 
 
 def parse_arguments() -> argparse.Namespace:
-    known = [*suites.SUITES, MODELS]
+    known = [*suites.SUITES, PHASES, MODELS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "suites",
         nargs="*",
-        default=HEADLINE,
+        default=[*HEADLINE, PHASES],
         help=f"any of {', '.join(known)} (which needs torchvision), or `layers` for all the others;"
-        f" default: {' '.join(HEADLINE)}",
+        f" default: {' '.join(HEADLINE)} {PHASES}",
     )
     parser.add_argument("--rounds", type=int, default=7, help="bursts of each contender")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
@@ -59,6 +60,16 @@ def describe_machine() -> str:
     )
 
 
+def find_onednn() -> OneDnnPeer | None:
+    try:
+        peer = OneDnnPeer()
+    except OSError as error:
+        print(f"oneDNN is left out: {error}")
+        return None
+    print(f"oneDNN {peer.version}")
+    return peer
+
+
 def main() -> None:
     arguments = parse_arguments()
     torch.manual_seed(0)
@@ -66,9 +77,12 @@ def main() -> None:
     tensorflow = None
     if arguments.tensorflow:
         tensorflow = TensorFlowPeer(arguments.tensorflow, torch.get_num_threads())
-    peers = suites.Peers(not arguments.no_compile, tensorflow)
+    peers = suites.Peers(not arguments.no_compile, tensorflow, find_onednn())
     headline = {}
     for name in arguments.suites:
+        if name == PHASES:
+            report.print_table(phases.TITLE, phases.rows(arguments.rounds), phases.ratios)
+            continue
         if name == MODELS:
             from .cpu import models
 

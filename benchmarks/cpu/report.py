@@ -1,7 +1,7 @@
 """Prints a suite's times as a Markdown table, with ratios and their geometric means."""
 
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 OURS = "torch_lrn_bn"
 FLOOR = "floor"
@@ -9,9 +9,15 @@ OPS = "ops alone"  # the forward and the grad op, without the layer and autograd
 STOCK = "torch.nn"
 COMPILED = "torch.compile"
 TENSORFLOW = "TensorFlow"
-PEERS = (STOCK, COMPILED, TENSORFLOW)
+ONEDNN = "oneDNN"  # kernels with no framework around them, so held against the ops alone
 
 Times = Mapping[str, float]
+
+_SUMMARIES: dict[str, Callable[[list[float]], float]] = {
+    "geometric mean": statistics.geometric_mean,
+    "least": min,
+    "greatest": max,
+}
 
 
 def best_of_tensorflow(times: Times) -> Times:
@@ -21,15 +27,10 @@ def best_of_tensorflow(times: Times) -> Times:
 
 
 def ratios(times: Times) -> dict[str, float]:
-    ours = times[OURS]
-    result = {f"ours / {FLOOR}": ours / times[FLOOR]} if FLOOR in times else {}
-    if OPS in times:
-        result[f"{OPS} / {FLOOR}"] = times[OPS] / times[FLOOR]
-    result |= {
-        f"{name} / ours": t / ours for name, t in times.items() if name not in (OURS, FLOOR, OPS)
-    }
-    peers = [times[name] for name in PEERS if name in times]
-    return result | ({"fastest peer / ours": min(peers) / ours} if len(peers) > 1 else {})
+    pairs = [(name, FLOOR) for name in (OURS, OPS) if name in times and FLOOR in times]
+    peers = [name for name in times if name not in (OURS, FLOOR, OPS)]
+    pairs += [(name, OPS if name == ONEDNN else OURS) for name in peers]
+    return {f"{a} / {b}".replace(OURS, "ours"): times[a] / times[b] for a, b in pairs}
 
 
 def print_row(*cells: str) -> None:
@@ -38,22 +39,24 @@ def print_row(*cells: str) -> None:
     )
 
 
-def print_table(title: str, rows: Iterable[tuple[str, Times]]) -> list[Times]:
-    """Prints each row as it is measured, and returns the times."""
+def print_table(
+    title: str, rows: Iterable[tuple[str, Times]], columns_of: Callable[[Times], Times] = ratios
+) -> list[Times]:
+    """Prints each row as it is measured, and returns the times. The first row sets the columns."""
     print(f"\n### {title}\n")
     measured: list[Times] = []
+    columns: dict[str, list[float]] = {}
     for label, times in rows:
+        values = columns_of(times)
         if not measured:
-            print_row("", "ours, ms", *ratios(times))
-            print_row("---", *["---:"] * (1 + len(ratios(times))))
+            columns = {name: [] for name in values}
+            print_row("", "ours, ms", *columns)
+            print_row("---", *["---:"] * (1 + len(columns)))
         measured.append(times)
-        print_row(label, f"{times[OURS] * 1e3:.3f}", *(f"{r:.2f}" for r in ratios(times).values()))
-    if len(measured) > 1:
-        columns = list(zip(*(ratios(times).values() for times in measured), strict=True))
-        for label, summary in (
-            ("geometric mean", statistics.geometric_mean),
-            ("least", min),
-            ("greatest", max),
-        ):
-            print_row(label, "", *(f"{summary(column):.2f}" for column in columns))  # type: ignore[operator]
+        for name in columns.keys() & values.keys():
+            columns[name].append(values[name])
+        cells = (f"{values[name]:.2f}" if name in values else "" for name in columns)
+        print_row(label, f"{times[OURS] * 1e3:.3f}", *cells)
+    for label, summary in _SUMMARIES.items() if len(measured) > 1 else ():
+        print_row(label, "", *(f"{summary(column):.2f}" for column in columns.values()))
     return measured

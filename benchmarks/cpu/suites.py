@@ -10,7 +10,8 @@ from torch import nn
 import torch_lrn_bn
 
 from . import workloads
-from .report import COMPILED, FLOOR, OPS, OURS, STOCK
+from .onednn_peer import OneDnnPeer
+from .report import COMPILED, FLOOR, ONEDNN, OPS, OURS, STOCK
 from .tensorflow_peer import TensorFlowPeer
 from .timing import Step, Timer, timer
 from .workloads import BATCH_NORM_SHAPES, LRN_SHAPES, Case, cases, forward_backward
@@ -23,6 +24,7 @@ MakeLayer = Callable[[], nn.Module]
 class Peers:
     compile: bool
     tensorflow: TensorFlowPeer | None
+    onednn: OneDnnPeer | None
 
 
 def _timers(steps: dict[str, Step]) -> dict[str, Timer]:
@@ -41,7 +43,12 @@ def _against_peers(
     layers = {OURS: ours, STOCK: stock()}
     if peers.compile:
         layers[COMPILED] = workloads.compiled(stock())
-    timers = _training_timers(case, layers) | {OPS: timer(workloads.ops_alone(work, case))}
+    operands = workloads.Operands(case)
+    steps = {OPS: workloads.ops_alone(work, operands)}
+    if peers.onednn and (step := peers.onednn.step(work, operands)):
+        workloads.check_agreement(step, steps[OPS])
+        steps[ONEDNN] = step
+    timers = _training_timers(case, layers) | _timers(steps)
     return str(case), timers | (peers.tensorflow.timers(work, case) if peers.tensorflow else {})
 
 
@@ -82,7 +89,8 @@ def _relu_layers(case: Case) -> dict[str, nn.Module]:
 
 def bn_relu(peers: Peers) -> Rows:
     """Batch norm + ReLU, training"""
-    return _batch_norm_rows("bn-relu", _resnet_cases(), peers)
+    shapes = [*BATCH_NORM_SHAPES, *workloads.MOBILE_SHAPES]
+    return _batch_norm_rows("bn-relu", list(cases(shapes, torch.float32, torch.bfloat16)), peers)
 
 
 def bn(peers: Peers) -> Rows:

@@ -22,8 +22,11 @@ BATCH_NORM_SHAPES = [
     (32, 256, 14, 14),
     (32, 512, 7, 7),
 ]
-ODD_CHANNEL_SHAPES = [(32, 3, 224, 224), (32, 24, 56, 56), (32, 65, 28, 28)]
+MOBILE_SHAPES = [(32, 24, 56, 56), (32, 96, 56, 56), (32, 144, 28, 28), (32, 960, 7, 7)]
+ODD_CHANNEL_SHAPES = [(32, 3, 224, 224), (32, 65, 28, 28)]
 MATRIX_SHAPES = [(256, 1024), (4096, 256)]
+LRN_SIZE, LRN_ALPHA, LRN_BETA = 5, 1e-4, 0.75
+EPSILON = 1e-5
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,14 @@ class Case:
         return torch.randn(self.shape).to(self.dtype).contiguous(memory_format=layout)
 
 
+class Operands:
+    """What a forward and a backward pass are given."""
+
+    def __init__(self, case: Case) -> None:
+        self.x, self.gradient = case.randn(), case.randn()
+        self.scale, self.offset = torch.rand(case.channels) + 0.5, torch.randn(case.channels) / 4
+
+
 def cases(shapes: Sequence[Shape], *dtypes: torch.dtype) -> Iterator[Case]:
     for dtype, channels_last, shape in product(dtypes, (False, True), shapes):
         if len(shape) == 4 or not channels_last:
@@ -66,21 +77,30 @@ def forward_backward(layer: nn.Module, inputs: Sequence[Tensor], gradient: Tenso
     return lambda: torch.autograd.grad(layer(*inputs), leaves, gradient)
 
 
-def ops_alone(work: str, case: Case) -> Step:
-    """What the layer's step leaves when Python's modules and autograd are taken away."""
-    ops, x, gradient = torch.ops.torch_lrn_bn, case.randn(), case.randn()
-    scale, offset = torch.ones(case.channels), torch.zeros(case.channels)
+def ops_alone(work: str, operands: Operands) -> Step:
+    """The layer's step without Python's modules and autograd. It returns y and dx."""
+    ops, x, gradient = torch.ops.torch_lrn_bn, operands.x, operands.gradient
+    scale, offset = operands.scale, operands.offset
 
-    def lrn() -> object:
-        settings = (2, 1.0, 1e-4 / 5, 0.75, 1)
+    def lrn() -> tuple[Tensor, Tensor]:
+        settings = (LRN_SIZE // 2, 1.0, LRN_ALPHA / LRN_SIZE, LRN_BETA, 1)
         return ops.lrn(x, *settings), ops.lrn_grad(gradient, x, None, *settings)
 
-    def batch_norm() -> object:
-        mode, relu = (1e-5, 1, True), int(work == "bn-relu")
-        out = ops.fused_batch_norm(x, scale, offset, None, None, *mode, 1.0, None, relu)
-        return ops.fused_batch_norm_grad(gradient, x, scale, *out[3:], *mode, offset, relu)
+    def batch_norm() -> tuple[Tensor, Tensor]:
+        mode, relu = (EPSILON, 1, True), int(work == "bn-relu")
+        y, _, _, *saved = ops.fused_batch_norm(x, scale, offset, None, None, *mode, 1.0, None, relu)
+        return y, ops.fused_batch_norm_grad(gradient, x, scale, *saved, *mode, offset, relu)[0]
 
     return torch.inference_mode()(lrn if work == "lrn" else batch_norm)
+
+
+def check_agreement(peer: Step, ours: Step) -> None:
+    """In the mean, as a value at ReLU's kink may fall on either side."""
+    results: Any = peer(), ours()
+    for actual, expected in zip(*results, strict=True):
+        error = (actual - expected).abs().mean(dtype=torch.float64) / expected.abs().float().mean()
+        if not error < max(1e-4, torch.finfo(expected.dtype).eps):
+            raise RuntimeError(f"a peer's result differs from ours by {error:.1e} in the mean")
 
 
 def inference(layer: nn.Module, x: Tensor) -> Step:
