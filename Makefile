@@ -36,7 +36,7 @@ $(call group,%): $(ENVIRONMENT) pyproject.toml
 
 # Not `pip install -e`, which compiles every file each time. --force leaves it to ninja to tell
 # what is stale. Directories are prerequisites too, so that removing a source file counts.
-$(BUILT): $(ENVIRONMENT) setup.py $(wildcard build_support/*.py) $(shell find csrc)
+$(BUILT): $(ENVIRONMENT) setup.py pyproject.toml $(wildcard build_support/*.py) $(shell find csrc)
 	@mkdir -p build && echo "Compiling; the compiler's output goes to build/log.txt"
 	$(BIN)/python setup.py --quiet egg_info build_ext --inplace --force > build/log.txt \
 		|| { cat build/log.txt; exit 1; }

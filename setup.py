@@ -19,6 +19,7 @@ CUDA_LIBRARY = "torch_lrn_bn._ops_cuda"
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 # Contraction is off so that a value's bits never depend on which loop computed it.
 CXX_FLAGS = ["-O2", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"]
+CXX_FLAGS += ["-Werror=switch"]  # so that a missed activation does not compile
 AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
 AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
@@ -51,7 +52,7 @@ def cpu_kernel_libraries() -> list[Extension]:
     return [
         Extension(
             f"torch_lrn_bn._kernels_{name}",
-            files("csrc/cpu/*.cpp"),
+            files("csrc/core/*.cpp") + files("csrc/cpu/*.cpp"),
             depends=files("csrc/core/*.h") + files("csrc/cpu/**/*.h"),
             include_dirs=[str(ROOT / "csrc")],
             # Python's own flags include -fwrapv, which costs the loops their strength reduction.
@@ -74,7 +75,7 @@ def cuda_libraries() -> tuple[list[Extension], str]:
     os.environ["TORCH_CUDA_ARCH_LIST"] = architectures
     library = CppExtension(
         CUDA_LIBRARY,
-        ops_sources("cuda") + files("csrc/cuda/*.cpp"),
+        ops_sources("cuda") + files("csrc/core/*.cpp"),
         depends=files("csrc/core/*.h") + files("csrc/ops/*.h") + files("csrc/cuda/*"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args={

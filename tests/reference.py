@@ -1,8 +1,11 @@
 """The ops' formulas in float64 on the CPU, from elementary differentiable torch operations."""
 
+import math
+
 import torch
 
-ACTIVATION_CODES = {None: 0, "relu": 1, "relu6": 2}
+NAMES = [None, "relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu", "gelu_tanh"]
+ACTIVATION_CODES = {name: code for code, name in enumerate(NAMES)}
 
 
 def _double(tensor):
@@ -43,14 +46,32 @@ def moments(x, dim=-1):
     return mean, (rows - mean).square().mean(0)
 
 
-def activate(z, activation):
-    if activation == "relu6":
-        return torch.nn.functional.hardtanh(z, 0, 6)
-    return z.relu() if activation == "relu" else z
+def activate(z, activation, negative_slope=0.01):
+    inner = math.sqrt(2 / math.pi) * (z + 0.044715 * z**3) if activation == "gelu_tanh" else None
+    formulas = {
+        None: lambda: z,
+        "relu": z.relu,
+        "relu6": lambda: torch.nn.functional.hardtanh(z, 0, 6),
+        "leaky_relu": lambda: torch.where(z > 0, z, z * negative_slope),
+        "silu": lambda: z * z.sigmoid(),
+        "hardswish": lambda: z * torch.nn.functional.hardtanh(z + 3, 0, 6) / 6,
+        "gelu": lambda: z * torch.erfc(-z / math.sqrt(2)) / 2,
+        "gelu_tanh": lambda: z * (1 + inner.tanh()) / 2,
+    }
+    return formulas[activation]()
 
 
 def batch_norm(
-    x, scale, offset, mean=None, variance=None, epsilon=1e-4, dim=-1, side=None, activation=None
+    x,
+    scale,
+    offset,
+    mean=None,
+    variance=None,
+    epsilon=1e-4,
+    dim=-1,
+    side=None,
+    activation=None,
+    negative_slope=0.01,
 ):
     """y, from the batch's own statistics unless `mean` and `variance` are given."""
     if mean is None:
@@ -58,7 +79,7 @@ def batch_norm(
     centered = _double(x).movedim(dim, -1) - _double(mean)
     z = centered * (_double(variance) + epsilon).rsqrt() * _double(scale) + _double(offset)
     z = z.movedim(-1, dim)
-    return activate(z if side is None else z + _double(side), activation)
+    return activate(z if side is None else z + _double(side), activation, negative_slope)
 
 
 def batch_norm_grad(dy, x, scale, mean, variance, epsilon=1e-4, dim=-1, training=True):

@@ -4,9 +4,10 @@ The functions here are TensorFlow's ops and default to NHWC. The layers in `torc
 PyTorch models and default to NCHW.
 """
 
-from . import _cuda_library, _fake, _vmap, nn  # noqa: F401  (the private ones register kernels)
-from ._autograd import FusedBatchNormFunction, LRNFunction, ReluFunction
+from . import _cuda_library, nn  # noqa: F401  (the first registers kernels)
+from ._backend_report import backend_report
 from ._convert import ConversionReport, LayerReport, conversion_report, convert, revert
+from ._convert.synchronize import convert_sync_batchnorm
 from ._functional import (
     FusedBatchNormGradResult,
     FusedBatchNormResult,
@@ -18,7 +19,12 @@ from ._functional import (
     relu_grad,
 )
 from ._library import get_instruction_set, instruction_sets, set_instruction_set
-from .nn._sync_batch_norm import convert_sync_batchnorm
+from ._memory import save_memory
+from ._ops import decompositions
+from ._ops.batch_norm import FusedBatchNormFunction
+from ._ops.lrn import LRNFunction
+from ._ops.relu import ReluFunction
+from .nn._handled import Handler, register_handler
 
 __version__ = "0.1.0"
 
@@ -27,12 +33,15 @@ __all__ = [
     "FusedBatchNormFunction",
     "FusedBatchNormGradResult",
     "FusedBatchNormResult",
+    "Handler",
     "LRNFunction",
     "LayerReport",
     "ReluFunction",
+    "backend_report",
     "conversion_report",
     "convert",
     "convert_sync_batchnorm",
+    "decompositions",
     "fused_batch_norm",
     "fused_batch_norm_grad",
     "get_instruction_set",
@@ -40,9 +49,11 @@ __all__ = [
     "lrn",
     "lrn_grad",
     "nn",
+    "register_handler",
     "relu",
     "relu_grad",
     "revert",
+    "save_memory",
     "set_instruction_set",
 ]
 

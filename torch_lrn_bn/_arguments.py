@@ -3,9 +3,6 @@
 import torch
 from torch import Tensor
 
-NO_ACTIVATION, RELU, RELU6 = range(3)
-
-_ACTIVATION_CODES = {None: NO_ACTIVATION, "relu": RELU, "relu6": RELU6}
 _CHANNEL_DIMS = {"NHWC": -1, "NDHWC": -1, "NWC": -1, "NCHW": 1, "NCDHW": 1, "NCW": 1}
 
 
@@ -16,15 +13,6 @@ def channel_dim_of(data_format: str) -> int:
         raise ValueError(
             "data_format must be NHWC, NDHWC or NWC (channels on the last axis), or NCHW, NCDHW "
             f"or NCW (channels on axis 1), but got {data_format!r}"
-        ) from None
-
-
-def activation_code(activation: str | None) -> int:
-    try:
-        return _ACTIVATION_CODES[activation]
-    except (KeyError, TypeError):
-        raise ValueError(
-            f"activation must be None, 'relu' or 'relu6', but got {activation!r}"
         ) from None
 
 

@@ -5,22 +5,9 @@ from typing import NoReturn
 
 import torch
 
-from torch_lrn_bn._library import library_path
+from ._compat import native_op_names
+from ._library import library_path
 
-_NATIVE_OPS = (
-    "lrn",
-    "lrn_grad",
-    "fused_batch_norm",
-    "fused_batch_norm_grad",
-    "_fused_batch_norm_grad",
-    "_update_running_stats",
-    "_batch_norm_moments",
-    "_batch_norm_apply",
-    "_batch_norm_grad_sums",
-    "_batch_norm_grad_apply",
-    "relu",
-    "relu_grad",
-)
 _LIBRARY = library_path("_ops_cuda")
 _REBUILD = (
     "Install a CUDA build of torch and the CUDA toolkit (nvcc), then in a checkout run "
@@ -55,6 +42,10 @@ def _refuse(*args: object, **kwargs: object) -> NoReturn:
     )
 
 
+def has_cuda_kernels() -> bool:
+    return _why_missing is None
+
+
 def cuda_status() -> str:
     """One line that says whether there are CUDA kernels, and why not."""
     if _why_missing is None:
@@ -65,5 +56,5 @@ def cuda_status() -> str:
 _why_missing = _load()
 if _why_missing is not None:
     _stand_ins = torch.library.Library("torch_lrn_bn", "IMPL")
-    for _name in _NATIVE_OPS:
+    for _name in native_op_names():
         _stand_ins.impl(_name, _refuse, "CUDA")

@@ -4,9 +4,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ._arguments import activation_code, channel_dim_of, promote_under_autocast
-from ._autograd import call_fused_batch_norm, call_lrn, call_relu
-from ._dispatch import call_op, ops
+from ._activations import DEFAULT_SLOPE, activation_code
+from ._arguments import channel_dim_of, promote_under_autocast
+from ._ops.batch_norm import call_fused_batch_norm
+from ._ops.dispatch import ops
+from ._ops.lrn import call_lrn
+from ._ops.relu import call_relu
+from ._ops.standard import call_op
 
 
 class FusedBatchNormResult(NamedTuple):
@@ -37,8 +41,15 @@ def lrn(
 ) -> Tensor:
     """Local response normalization: `x / (bias + alpha * sum(x^2)) ** beta`.
 
-    The sum runs over the channels within `depth_radius` of each one. Unlike in
-    `torch.nn.LocalResponseNorm`, `alpha` is not divided by the size of that window.
+    Args:
+        input: `(N, *, C)`, or `(N, C, *)` for "NCHW"; any float dtype and strides.
+        depth_radius: The sum runs over the channels within this distance of each one.
+        bias, alpha, beta: As in the formula. Unlike in `torch.nn.LocalResponseNorm`, `alpha` is
+            not divided by the window's size.
+        data_format: "NHWC" for channels on the last axis, or "NCHW" for axis 1.
+
+    Returns:
+        A tensor with the input's shape, dtype and layout.
     """
     return call_lrn(input, depth_radius, bias, alpha, beta, channel_dim_of(data_format), None)
 
@@ -53,9 +64,16 @@ def lrn_grad(
     beta: float = 0.5,
     data_format: str = "NHWC",
 ) -> Tensor:
-    """The gradient of `lrn`'s input, given `input_grads`, the gradient of its output.
+    """The gradient of `lrn`'s input.
 
-    `output_image` is that output, used as given. With None it is recomputed, which is faster.
+    Args:
+        input_grads: The gradient of `lrn`'s output.
+        input_image: `lrn`'s input, of the same shape and dtype.
+        output_image: `lrn`'s output, used as given. With None it is recomputed, which is faster.
+        depth_radius, bias, alpha, beta, data_format: As given to `lrn`.
+
+    Returns:
+        A tensor with the shape, dtype and layout of `input_image`.
     """
     options = (depth_radius, bias, alpha, beta, channel_dim_of(data_format))
     return call_op(ops.lrn_grad.default, input_grads, input_image, output_image, *options)
@@ -74,22 +92,33 @@ def fused_batch_norm(
     exponential_avg_factor: float = 1.0,
     side_input: Tensor | None = None,
     activation: str | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
 ) -> FusedBatchNormResult:
     """`activation((x - m) * rsqrt(v + epsilon) * scale + offset + side_input)`, for each channel.
 
-    In training, `m` and `v` are the batch's mean and biased variance, and are returned as the two
-    reserves. `batch_mean` and `batch_variance` are `mean` and `variance` moved by
-    `exponential_avg_factor` towards the batch's mean and unbiased variance; with a factor of 1
-    those two arguments are not read. In inference, `m` and `v` are `mean` and `variance`, and all
-    four statistics returned are copies of them. No input is modified.
+    Args:
+        x: `(N, *, C)`, or `(N, C, *)` for "NCHW"; any float dtype and strides.
+        scale, offset: `(C,)`, in float32 or x's dtype. None is 1 and 0.
+        mean, variance: `(C,)`. Read in inference, and if `exponential_avg_factor` is not 1.
+        epsilon: Added to the variance. It may be 0.
+        data_format: "NHWC" for channels on the last axis, or "NCHW" for axis 1.
+        is_training: Whether `m` and `v` are the batch's mean and biased variance, rather than
+            `mean` and `variance`.
+        exponential_avg_factor: The weight of this batch in `batch_mean` and `batch_variance`.
+        side_input: Of x's shape and dtype.
+        activation: None, "relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu" or "gelu_tanh".
+        negative_slope: For "leaky_relu"; any finite number.
 
-    `activation` is None, "relu" or "relu6". A `scale` of None is 1, and an `offset` of None is 0.
+    Returns:
+        `y`, like `x`, and four `(C,)` vectors. In training, `batch_mean` and `batch_variance` are
+        `mean` and `variance` moved towards the batch's mean and unbiased variance, and the two
+        reserves are `m` and `v`. In inference all four are copies. No input is modified.
     """
     options = (epsilon, channel_dim_of(data_format), is_training, exponential_avg_factor)
-    code = activation_code(activation)
+    tail = (activation_code(activation), negative_slope, False)
     if side_input is not None:
         x, side_input = promote_under_autocast(x, side_input)
-    out = call_fused_batch_norm(x, scale, offset, mean, variance, *options, side_input, code)
+    out = call_fused_batch_norm(x, scale, offset, mean, variance, *options, side_input, *tail)
     # Indexed, because an fx proxy cannot be iterated.
     return FusedBatchNormResult(out[0], out[1], out[2], out[3], out[4])
 
@@ -106,8 +135,14 @@ def fused_batch_norm_grad(
 ) -> FusedBatchNormGradResult:
     """The gradients of `fused_batch_norm`'s `x`, `scale` and `offset`, given that of `y`.
 
-    The reserves are the mean and biased variance that the forward call returned, trusted as given.
-    After a fused activation, mask `y_backprop` first.
+    Args:
+        y_backprop: Like `x`. After a fused activation, take it back through that first.
+        x, scale, epsilon, data_format, is_training: As given to `fused_batch_norm`.
+        reserve_space_1, reserve_space_2: The `(C,)` mean and biased variance that it returned,
+            which are trusted as given.
+
+    Returns:
+        `x_backprop`, like `x`, and the `(C,)` vectors `scale_backprop` and `offset_backprop`.
     """
     tensors = (y_backprop, x, scale, reserve_space_1, reserve_space_2)
     options = (epsilon, channel_dim_of(data_format), is_training)
@@ -116,13 +151,25 @@ def fused_batch_norm_grad(
 
 
 def relu(features: Tensor) -> Tensor:
-    """`max(features, 0)`, with `relu_grad` as its gradient."""
+    """`max(features, 0)`, with `relu_grad` as its gradient.
+
+    Args:
+        features: Of any shape, and any float or integer dtype.
+
+    Returns:
+        A tensor like `features`.
+    """
     return call_relu(features)
 
 
 def relu_grad(gradients: Tensor, features: Tensor) -> Tensor:
-    """`gradients * (features > 0)`, where `features` is ReLU's input or its output.
+    """`gradients * (features > 0)`. It is a product, so a masked inf or NaN gradient gives NaN.
 
-    It is a product, as in TensorFlow: a masked inf or NaN gradient gives NaN.
+    Args:
+        gradients: The gradient of ReLU's output.
+        features: ReLU's input or its output, of the same shape and dtype.
+
+    Returns:
+        A tensor like `features`.
     """
     return call_op(ops.relu_grad.default, gradients, features)

@@ -66,6 +66,15 @@ def set_instruction_set(name: str) -> None:
     use_cpu_kernels(_open(f"_kernels_{name}"), name)
 
 
+def prefetches() -> bool:
+    """Whether batch norm and ReLU fetch ahead in software, which changes no result."""
+    return bool(_ops.torch_lrn_bn_prefetches())
+
+
+def set_prefetching(on: bool) -> None:
+    _ops.torch_lrn_bn_set_prefetching(int(on))
+
+
 def use_cpu_kernels(library: ctypes.CDLL, name: str) -> None:
     """Sends CPU tensors to the kernel table that `library` exports."""
     global _active_instruction_set
@@ -78,3 +87,5 @@ try:
     set_instruction_set(os.environ.get("TORCH_LRN_BN_ISA", "").lower() or instruction_sets()[0])
 except ValueError as error:
     raise ImportError(f"TORCH_LRN_BN_ISA: {error}") from None
+if _setting := os.environ.get("TORCH_LRN_BN_PREFETCH"):
+    set_prefetching(_setting != "0")

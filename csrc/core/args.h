@@ -2,8 +2,8 @@
 // share a dtype and a dense layout, are aligned to their element only, and outputs overlap nothing.
 #pragma once
 
-#include "core/channel_vector.h"
-#include "core/types.h"
+#include "core/activation.h"
+#include "core/running_stats.h"
 
 namespace lrn_bn {
 
@@ -75,21 +75,24 @@ struct BatchNormArgs {
   double average_factor;
   const void* x;
   const void* side_input;  // may be null
-  void* y;
-  ChannelVector scale;   // absent: 1
-  ChannelVector offset;  // absent: 0
-  ChannelVector mean;    // absent in training with an average factor of 1, as is `variance`
+  void* y;                 // null: only the statistics are wanted
+  ChannelVector scale;     // absent: 1
+  ChannelVector offset;    // absent: 0
+  ChannelVector mean;      // absent in training with an average factor of 1, as is `variance`
   ChannelVector variance;
-  ChannelVector batch_mean;  // this and the next three are outputs of the compute type
+  ChannelVector batch_mean;  // this and the next three are outputs, and may be absent
   ChannelVector batch_variance;
   ChannelVector reserve_mean;
   ChannelVector reserve_variance;
   const double* gathered_moments;  // kGathered only, as are the next two
   int64_t ranks;
   double* total_count;  // output
+  double negative_slope;
+  RunningStats running;  // moved by its momentum, unless the batch is empty
+  bool tracks_biased_variance;
 };
 
-// dz below is dy with the activation's mask applied.
+// dz below is the gradient of z, the value before the activation.
 enum class GradPhases : int32_t {
   kTraining,       // sums of dz, then the dx that depends on them
   kInference,      // sums of dz, and dx = dz * scale / std
@@ -106,10 +109,8 @@ struct BatchNormGradArgs {
   double epsilon;
   const void* dy;
   const void* x;
-  // Given with an activation and a side input: the mask is read from y, and dz, the side input's
-  // gradient, is written. Otherwise both are null and the mask is recomputed from x.
-  const void* y;
-  void* dz;
+  const void* y;         // for an activation that is a mask; null: z is recomputed from x
+  void* dz;              // the side input's gradient; may be null
   void* dx;              // null with kSumsOnly
   ChannelVector scale;   // absent: 1
   ChannelVector offset;  // absent: 0
@@ -121,18 +122,8 @@ struct BatchNormGradArgs {
   const double* gathered_sums;  // kApplyGathered: [ranks][2][channels]
   int64_t ranks;
   const double* total_count;  // kApplyGathered
-};
-
-struct RunningStatsArgs {
-  int64_t channels;  // may be 0
-  ChannelVector running_mean;
-  ChannelVector running_variance;
-  ChannelVector batch_mean;
-  ChannelVector batch_variance;
-  int64_t* batches_tracked;  // may be null unless `cumulative`
-  bool cumulative;           // weigh the batch by 1 / batches_tracked instead of `momentum`
-  double momentum;
-  const double* total_count;  // may be null; where it holds 0, nothing changes
+  double negative_slope;
+  const void* side_input;  // may be null, and is where `y` is given
 };
 
 }  // namespace lrn_bn

@@ -3,7 +3,7 @@
 // With d = x - mean, s = rsqrt(variance + epsilon) and n values a channel:
 //   z  = d * gain + offset                    gain = scale * s
 //   dx = (dz - mean_dz - d * slope) * gain    mean_dz = sum(dz) / n, slope = s^2 sum(dz d) / n
-// Backward recomputes the activation's mask from z, so both directions must take their
+// Backward recomputes z for the activation's derivative, so both directions must take their
 // coefficients from `normalizer` and evaluate z with the same operations.
 #pragma once
 
@@ -30,10 +30,8 @@ struct GradCorrection {
 
 struct GradSums {
   double dz;
-  double dz_centered;  // sum(dz * (x - mean))
+  double dz_centered;  // sum(dz * (x - mean)), with the mean rounded to F
 };
-
-LRN_BN_HOST_DEVICE bool is_finite(double value) { return fabs(value) <= DBL_MAX; }
 
 // Keeps a finite factor finite, so that a tiny epsilon still gives 0 * factor = 0.
 template <class F>
@@ -44,19 +42,39 @@ LRN_BN_HOST_DEVICE F saturate(double value) {
   return static_cast<F>(value);
 }
 
-template <class F, class Args>
-LRN_BN_HOST_DEVICE Normalizer<F> normalizer(const Args& args, int64_t channel, F mean, F variance) {
-  const double gain = args.scale.get_or(channel, 1) / sqrt(variance + args.epsilon);
-  return {mean, saturate<F>(gain), static_cast<F>(args.offset.get_or(channel, 0))};
+// A variance as the reserves of type F hold it, unless it is beyond their range.
+template <class F>
+LRN_BN_HOST_DEVICE double rounded_variance(double variance) {
+  return variance >= FLT_MIN && variance <= FLT_MAX ? static_cast<F>(variance) : variance;
 }
 
-// Writes a channel's four statistics outputs. `moments` is read with Statistics::kOfBatch only.
+// What rounding the mean to F loses.
+template <class F>
+LRN_BN_HOST_DEVICE double mean_remainder(double mean) {
+  return is_finite(mean) ? mean - static_cast<F>(mean) : 0;
+}
+
+// The mean's remainder moves the offset only where it would show, hundreds of deviations from 0.
+// So on other data, statistics that were rounded to F give the same z to the bit.
+template <class F, class Args>
+LRN_BN_HOST_DEVICE Normalizer<F> normalizer(const Args& args, int64_t channel, double mean,
+                                            double variance) {
+  const double padded_variance = rounded_variance<F>(variance) + args.epsilon;
+  const double gain = args.scale.get_or(channel, 1) * inverse_root<F>(padded_variance);
+  const double remainder = mean_remainder<F>(mean);
+  double offset = args.offset.get_or(channel, 0);
+  if (remainder * remainder > 0x1p-32 * padded_variance) offset -= remainder * gain;
+  return {static_cast<F>(mean), saturate<F>(gain), static_cast<F>(offset)};
+}
+
+// Writes a channel's statistics outputs, if `writes`. `moments` is read with Statistics::kOfBatch
+// only.
 template <class F>
 LRN_BN_HOST_DEVICE Normalizer<F> finish_statistics(const BatchNormArgs& args, int64_t channel,
-                                                   Moments moments) {
+                                                   Moments moments, bool writes = true) {
   if (args.statistics == Statistics::kGathered) {
     moments = merge_ranks(args.gathered_moments, args.ranks, args.extent.channels, channel);
-    if (channel == 0) *args.total_count = moments.count;
+    if (writes && channel == 0) *args.total_count = moments.count;
   }
   double mean, variance, batch_mean, batch_variance;
   if (args.statistics == Statistics::kGiven) {
@@ -67,26 +85,37 @@ LRN_BN_HOST_DEVICE Normalizer<F> finish_statistics(const BatchNormArgs& args, in
     batch_mean = args.mean.get_or(channel, NAN);
     batch_variance = args.variance.get_or(channel, NAN);
   } else {
+    // Squares that overflowed would quietly give the offset.
+    const double m2 = is_finite(moments.m2) ? moments.m2 : NAN;
     mean = batch_mean = moments.mean;
-    variance = moments.m2 / moments.count;
-    batch_variance = moments.m2 / (moments.count > 1 ? moments.count - 1 : 1);
+    variance = m2 * inverse<F>(moments.count);
+    batch_variance = m2 * inverse<F>(moments.count > 1 ? moments.count - 1 : 1);
+    if (writes && args.running.mean.present()) {
+      // Rounded as the op's results are, so that a separate update gives the same bits.
+      const double tracked = args.tracks_biased_variance ? variance : batch_variance;
+      update_channel(args.running, channel, args.running.momentum, static_cast<F>(mean),
+                     static_cast<F>(tracked));
+      if (channel == 0) args.running.batches.advance();
+    }
     if (args.mean.present()) {
       const double f = args.average_factor;
       batch_mean = (1 - f) * args.mean.get(channel) + f * batch_mean;
       batch_variance = (1 - f) * args.variance.get(channel) + f * batch_variance;
     }
   }
-  args.batch_mean.set(channel, batch_mean);
-  args.batch_variance.set(channel, batch_variance);
-  args.reserve_mean.set(channel, mean);
-  args.reserve_variance.set(channel, variance);
-  return normalizer<F>(args, channel, static_cast<F>(mean), static_cast<F>(variance));
+  if (writes) {
+    args.batch_mean.set_if_present(channel, batch_mean);
+    args.batch_variance.set_if_present(channel, batch_variance);
+    args.reserve_mean.set_if_present(channel, mean);
+    args.reserve_variance.set_if_present(channel, variance);
+  }
+  return normalizer<F>(args, channel, mean, variance);
 }
 
-template <class F>
-LRN_BN_HOST_DEVICE Normalizer<F> saved_normalizer(const BatchNormGradArgs& args, int64_t channel) {
-  return normalizer<F>(args, channel, static_cast<F>(args.mean.get(channel)),
-                       static_cast<F>(args.variance.get(channel)));
+// From statistics that are among the arguments.
+template <class F, class Args>
+LRN_BN_HOST_DEVICE Normalizer<F> given_normalizer(const Args& args, int64_t channel) {
+  return normalizer<F>(args, channel, args.mean.get(channel), args.variance.get(channel));
 }
 
 LRN_BN_HOST_DEVICE bool takes_sums(GradPhases phases) {
@@ -97,20 +126,35 @@ LRN_BN_HOST_DEVICE bool corrects_dx(GradPhases phases) {
   return phases == GradPhases::kTraining || phases == GradPhases::kApplyGathered;
 }
 
-// Writes a channel's gradient outputs. `sums` is read where takes_sums, and the result means
-// something where corrects_dx.
+LRN_BN_HOST_DEVICE bool reads_x(const BatchNormGradArgs& args) {
+  return args.phases != GradPhases::kFrozen ||
+         (args.activation != Activation::kNone && args.y == nullptr);
+}
+
+// Whether the second pass can take dz as the first one wrote it, with no digit lost to 16 bits.
+template <class T>
+LRN_BN_HOST_DEVICE bool rereads_dz(const BatchNormGradArgs& args) {
+  return args.dz != nullptr && (sizeof(T) > 2 || is_mask(args.activation));
+}
+
+// Writes a channel's gradient outputs, if `writes`. `sums` is read where takes_sums, and the result
+// means something where corrects_dx.
 template <class F>
 LRN_BN_HOST_DEVICE GradCorrection<F> finish_grad_sums(const BatchNormGradArgs& args,
-                                                      int64_t channel, GradSums sums) {
+                                                      int64_t channel, GradSums sums,
+                                                      bool writes = true) {
   const int64_t channels = args.extent.channels;
-  const double padded_variance = args.variance.get(channel) + args.epsilon;
+  const double padded_variance = rounded_variance<F>(args.variance.get(channel)) + args.epsilon;
+  const double remainder = mean_remainder<F>(args.mean.get(channel));
   double count = static_cast<double>(args.extent.values_per_channel());
-  if (takes_sums(args.phases)) {
+  const double inverse_std = inverse_root<F>(padded_variance);
+  if (remainder != 0) sums.dz_centered -= remainder * sums.dz;
+  if (writes && takes_sums(args.phases)) {
     // An empty batch has NaN statistics, and gradients of 0.
-    args.scale_grad.set(channel, count == 0 ? 0 : sums.dz_centered / sqrt(padded_variance));
+    args.scale_grad.set(channel, count == 0 ? 0 : sums.dz_centered * inverse_std);
     args.offset_grad.set(channel, sums.dz);
   }
-  if (args.phases == GradPhases::kSumsOnly) {
+  if (writes && args.phases == GradPhases::kSumsOnly) {
     args.sums[channel] = sums.dz;
     args.sums[channels + channel] = sums.dz_centered;
   }
@@ -123,31 +167,10 @@ LRN_BN_HOST_DEVICE GradCorrection<F> finish_grad_sums(const BatchNormGradArgs& a
     }
   }
   if (!corrects_dx(args.phases) || count == 0) return {0, 0};
-  return {static_cast<F>(sums.dz / count),
-          saturate<F>(sums.dz_centered / (count * padded_variance))};
-}
-
-// The weight of this batch in the running statistics, before the counter is advanced.
-LRN_BN_HOST_DEVICE double batch_weight(const RunningStatsArgs& args) {
-  return args.cumulative ? 1 / static_cast<double>(*args.batches_tracked + 1) : args.momentum;
-}
-
-LRN_BN_HOST_DEVICE bool batch_is_empty(const RunningStatsArgs& args) {
-  return args.total_count != nullptr && *args.total_count == 0;
-}
-
-LRN_BN_HOST_DEVICE void update_running_channel(const RunningStatsArgs& args, int64_t channel,
-                                               double weight) {
-  double mean = args.batch_mean.get(channel);
-  double variance = args.batch_variance.get(channel);
-  if (!is_finite(mean) || !is_finite(variance)) return;
-  // A weight of 1 replaces the old values even where a loaded checkpoint holds NaN.
-  if (weight != 1) {
-    mean = (1 - weight) * args.running_mean.get(channel) + weight * mean;
-    variance = (1 - weight) * args.running_variance.get(channel) + weight * variance;
-  }
-  args.running_mean.set(channel, mean);
-  args.running_variance.set(channel, variance);
+  const double share = inverse<F>(count);
+  const double slope = sums.dz_centered * share * inverse_std * inverse_std;
+  const double mean_dz = sums.dz * share - (remainder != 0 ? remainder * slope : 0);
+  return {static_cast<F>(mean_dz), saturate<F>(slope)};
 }
 
 }  // namespace lrn_bn

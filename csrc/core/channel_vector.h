@@ -37,6 +37,10 @@ struct ChannelVector {
       static_cast<BFloat16*>(data)[at] = to_bfloat16(static_cast<float>(value));
     }
   }
+
+  LRN_BN_HOST_DEVICE void set_if_present(int64_t channel, double value) const {
+    if (present()) set(channel, value);
+  }
 };
 
 }  // namespace lrn_bn

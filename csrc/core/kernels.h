@@ -20,6 +20,8 @@ class Context {
   // The cudaStream_t to launch on; null on the CPU.
   virtual void* stream() const = 0;
   virtual int threads() const = 0;
+  // Whether CPU loops that are bound by memory should fetch ahead in software. No result changes.
+  virtual bool prefetches() const { return true; }
   // Splits [0, count) into at most one range a thread, each of about `grain` or more.
   virtual void parallel_for(int64_t count, int64_t grain, Task task, void* closure) const = 0;
 
@@ -37,9 +39,24 @@ struct Kernels {
   void (*update_running_stats)(const RunningStatsArgs&, Context&);
   void (*relu)(const ReluArgs&, Context&);
   void (*relu_grad)(const ReluGradArgs&, Context&);
+  // What has left the device unusable, or null.
+  const char* (*device_fault)();
 };
 
+// The table's entries, which each kernel library defines: one an instruction set, and one for CUDA.
+namespace entries {
+
+void lrn(const LrnArgs& args, Context& context);
+void lrn_grad(const LrnGradArgs& args, Context& context);
+void moments(const MomentsArgs& args, Context& context);
+void batch_norm(const BatchNormArgs& args, Context& context);
+void batch_norm_grad(const BatchNormGradArgs& args, Context& context);
+void update_running_stats(const RunningStatsArgs& args, Context& context);
+void relu(const ReluArgs& args, Context& context);
+void relu_grad(const ReluGradArgs& args, Context& context);
+const char* device_fault();
+
+}  // namespace entries
 }  // namespace lrn_bn
 
-// Defined once in each kernel library: one an instruction set, and one for CUDA.
 LRN_BN_EXPORT const lrn_bn::Kernels* torch_lrn_bn_kernels();

@@ -1,9 +1,27 @@
 // Count, mean and sum of squared deviations of a set of values, and how two sets combine.
 #pragma once
 
+#include <cmath>
+
 #include "core/types.h"
 
 namespace lrn_bn {
+
+// For data of the compute type F. Beside float data, a refined float estimate is exact enough, and
+// most GPUs divide in double very slowly.
+template <class F>
+LRN_BN_HOST_DEVICE double inverse(double value) {
+  if (sizeof(F) == sizeof(double) || !(value > 0x1p-100 && value < 0x1p100)) return 1 / value;
+  const double estimate = 1 / static_cast<float>(value);
+  return estimate + estimate * (1 - value * estimate);
+}
+
+template <class F>
+LRN_BN_HOST_DEVICE double inverse_root(double value) {
+  if (sizeof(F) == sizeof(double) || !(value > 0x1p-100 && value < 0x1p100)) return 1 / sqrt(value);
+  const double estimate = 1 / sqrtf(static_cast<float>(value));
+  return estimate + estimate * (0.5 - 0.5 * value * estimate * estimate);
+}
 
 struct Moments {
   double count;
@@ -13,9 +31,10 @@ struct Moments {
 
 // From sum(x - shift) and sum((x - shift)^2) over count > 0 values. With one of the values as the
 // shift, the subtraction below cancels at most a factor of `count`, and a constant set is exact.
+template <class F = double>
 LRN_BN_HOST_DEVICE Moments moments_from_shifted_sums(double count, double shift, double sum,
                                                      double sum_of_squares) {
-  const double mean_of_shifted = sum / count;
+  const double mean_of_shifted = sum * inverse<F>(count);
   const double m2 = sum_of_squares - sum * mean_of_shifted;
   return {count, shift + mean_of_shifted, m2 < 0 ? 0 : m2};
 }

@@ -7,8 +7,10 @@
 
 #ifdef __CUDACC__
 #define LRN_BN_HOST_DEVICE __host__ __device__ inline
+#define LRN_BN_IN_KERNEL __device__ __forceinline__
 #else
 #define LRN_BN_HOST_DEVICE inline
+#define LRN_BN_IN_KERNEL inline __attribute__((always_inline))
 #endif
 
 namespace lrn_bn {
@@ -27,9 +29,6 @@ enum class DType : int32_t {
   kUInt32,
   kUInt64,
 };
-
-// The values are those of the ops' `activation` argument.
-enum class Activation : int32_t { kNone = 0, kRelu = 1, kRelu6 = 2 };
 
 // Any dense layout: element (o, c, i) lies at (o * channels + c) * inner + i.
 struct Extent {
@@ -100,19 +99,6 @@ void with_any_type(DType dtype, Visit&& visit) {
       return visit(uint64_t{});
     default:
       return with_float_type(dtype, visit);
-  }
-}
-
-// Calls visit with `activation` as a std::integral_constant.
-template <class Visit>
-void with_activation(Activation activation, Visit&& visit) {
-  switch (activation) {
-    case Activation::kRelu:
-      return visit(std::integral_constant<Activation, Activation::kRelu>{});
-    case Activation::kRelu6:
-      return visit(std::integral_constant<Activation, Activation::kRelu6>{});
-    default:
-      return visit(std::integral_constant<Activation, Activation::kNone>{});
   }
 }
 

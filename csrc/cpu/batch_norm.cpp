@@ -1,9 +1,8 @@
 // Batch norm's forward phases: statistics, then apply.
 #include <atomic>
+#include <optional>
 
-#include "core/convert.h"
-#include "cpu/batch_norm_affine.h"
-#include "cpu/entry_points.h"
+#include "cpu/batch_norm_activation.h"
 
 namespace lrn_bn::cpu {
 namespace {
@@ -11,10 +10,10 @@ namespace {
 // Sums x - shift and its square. The shift is kept in the table's row for the mean.
 template <class T>
 struct ShiftedSumsPass {
-  using Element = T;
   using V = Vec<Compute<T>>;
   static constexpr int kCoefficients = kMean + 1;
   static constexpr bool kSums = true;
+  static constexpr int kStreams = streams_for<T>(1);
 
   const T* x;
 
@@ -28,28 +27,27 @@ struct ShiftedSumsPass {
   }
 };
 
-template <class T, Activation kActivation, bool kSideInput>
+template <class T, Activation kActivation>
 struct ApplyPass {
-  using Element = T;
   using V = Vec<Compute<T>>;
   static constexpr int kCoefficients = kOffset + 1;
   static constexpr bool kSums = false;
+  static constexpr int kStreams = streams_for<T>(2);
 
   const T* x;
-  const T* side_input;
+  Activator<T, kActivation> activator;
   T* y;
 
   void prefetch(int64_t at) const {
     cpu::prefetch(x, at);
-    if constexpr (kSideInput) cpu::prefetch(side_input, at);
+    activator.prefetch(at);
     cpu::prefetch(y, at);
   }
 
   template <class Lanes>
   void operator()(int64_t at, Lanes lanes, const V* coefficients, V*) const {
-    V z = scale_and_offset(load(x + at, lanes) - coefficients[kMean], coefficients);
-    if constexpr (kSideInput) z = z + load(side_input + at, lanes);
-    store(y + at, activate<kActivation>(z), lanes);
+    const V centered = load(x + at, lanes) - coefficients[kMean];
+    store(y + at, activator.value(activator.input(at, lanes, centered, coefficients)), lanes);
   }
 };
 
@@ -77,14 +75,6 @@ class MomentsTaker {
   // The variance is a difference of two terms, which may be this many times its size.
   static constexpr double kMostCancellation = 16;
 
-  static F value(T element) {
-    if constexpr (sizeof(T) == 2) {
-      return to_float(element);
-    } else {
-      return element;
-    }
-  }
-
   // The median of three values: exact for a constant channel, and blind to one outlier.
   void guess_shifts(Range channels) const {
     const Extent extent = tiling_.extent();
@@ -97,7 +87,7 @@ class MomentsTaker {
     }
     for (int64_t c = channels.begin; c < channels.end; ++c) {
       const int64_t at = c * extent.inner;
-      const F a = value(samples[0][at]), b = value(samples[1][at]), last = value(samples[2][at]);
+      const F a = widen(samples[0][at]), b = widen(samples[1][at]), last = widen(samples[2][at]);
       shifts[c] = std::max(std::min(a, b), std::min(std::max(a, b), last));
     }
   }
@@ -116,13 +106,34 @@ class MomentsTaker {
         moments_[c] = count == 0
                           ? Moments{0, 0, 0}
                           : moments_from_shifted_sums(count, shift, sum[c], sum_of_squares[c]);
-        if (sum_of_squares[c] > kMostCancellation * moments_[c].m2) {
+        if (squares_left_the_range(sum[c], sum_of_squares[c], count)) {
+          moments_[c] = moments_in_double(c, shift + sum[c] / count);
+        } else if (sum_of_squares[c] > kMostCancellation * moments_[c].m2) {
           shift = static_cast<F>(moments_[c].mean);
           accurate.store(false, std::memory_order_relaxed);
         }
       }
     });
     return accurate;
+  }
+
+  static bool squares_left_the_range(double sum, double sum_of_squares, double count) {
+    if (sizeof(F) == sizeof(double) || sum == 0 || !is_finite(sum)) return false;
+    return !is_finite(sum_of_squares) || sum_of_squares < count * 0x1p-100;
+  }
+
+  Moments moments_in_double(int64_t channel, double shift) const {
+    const Extent extent = tiling_.extent();
+    double sum = 0, sum_of_squares = 0;
+    for (int64_t o = 0; o < extent.outer; ++o) {
+      const T* plane = x_ + (o * extent.channels + channel) * extent.inner;
+      for (int64_t i = 0; i < extent.inner; ++i) {
+        const double shifted = widen(plane[i]) - shift;
+        sum += shifted;
+        sum_of_squares += shifted * shifted;
+      }
+    }
+    return moments_from_shifted_sums(extent.values_per_channel(), shift, sum, sum_of_squares);
   }
 
   const Tiling& tiling_;
@@ -135,57 +146,69 @@ class MomentsTaker {
 template <class T>
 void apply(const BatchNormArgs& args, const Tiling& tiling, const Tile& tile,
            const ChannelTable<Compute<T>>& table) {
-  const auto *x = static_cast<const T*>(args.x), *side = static_cast<const T*>(args.side_input);
-  auto* y = static_cast<T*>(args.y);
   with_activation(args.activation, [&](auto activation) {
-    if (side != nullptr) {
-      walk(tiling, tile, table, ApplyPass<T, activation(), true>{x, side, y});
-    } else {
-      walk(tiling, tile, table, ApplyPass<T, activation(), false>{x, side, y});
-    }
+    const ApplyPass<T, activation()> pass{
+        static_cast<const T*>(args.x),
+        {static_cast<const T*>(args.side_input), static_cast<Compute<T>>(args.negative_slope)},
+        static_cast<T*>(args.y)};
+    walk(tiling, tile, table, pass);
+  });
+}
+
+template <class T>
+void take_moments(const MomentsArgs& args, Context& context) {
+  const int64_t channels = args.extent.channels;
+  const Tiling tiling(args.extent, sizeof(T), context);
+  const ChannelTable<Compute<T>> shifts(kMean + 1, channels);
+  const MomentsTaker<T> taker(tiling, shifts, args.x);
+  for_each_share(context, tiling, /*passes=*/1, [&](const Share& share) { taker.take(share); });
+  for (int64_t c = 0; c < channels; ++c) write_moments(args.row, channels, c, taker[c]);
+}
+
+template <class T>
+void forward(const BatchNormArgs& args, Context& context) {
+  using F = Compute<T>;
+  const bool reduces = args.statistics == Statistics::kOfBatch, applies = args.y != nullptr;
+  const Tiling tiling(args.extent, sizeof(T), context);
+  const ChannelTable<F> table(kOffset + 1, args.extent.channels);
+  std::optional<MomentsTaker<T>> taker;
+  if (reduces) taker.emplace(tiling, table, args.x);
+  for_each_share(context, tiling, reduces + applies, [&](const Share& share) {
+    if (reduces) taker->take(share);
+    share.for_channels([&](Range channels) {
+      for (int64_t c = channels.begin; c < channels.end; ++c) {
+        set_normalizer(table, c, finish_statistics<F>(args, c, reduces ? (*taker)[c] : Moments{}));
+      }
+    });
+    if (!applies) return;
+    const auto apply_tile = [&](const Tile& tile) { apply<T>(args, tiling, tile, table); };
+    reduces ? share.for_tiles_backwards(apply_tile) : share.for_tiles(apply_tile);
   });
 }
 
 }  // namespace
+}  // namespace lrn_bn::cpu
+
+namespace lrn_bn::entries {
 
 void moments(const MomentsArgs& args, Context& context) {
-  with_float_type(args.dtype, [&](auto element) {
-    using T = decltype(element);
-    const int64_t channels = args.extent.channels;
-    const Tiling tiling(args.extent, sizeof(T));
-    const ChannelTable<Compute<T>> shifts(kMean + 1, channels);
-    const MomentsTaker<T> taker(tiling, shifts, args.x);
-    for_each_share(context, tiling, /*passes=*/1, [&](const Share& share) { taker.take(share); });
-    for (int64_t c = 0; c < channels; ++c) write_moments(args.row, channels, c, taker[c]);
-  });
+  with_float_type(args.dtype,
+                  [&](auto element) { cpu::take_moments<decltype(element)>(args, context); });
 }
 
 void batch_norm(const BatchNormArgs& args, Context& context) {
-  with_float_type(args.dtype, [&](auto element) {
-    using T = decltype(element);
-    using F = Compute<T>;
-    const bool reduces = args.statistics == Statistics::kOfBatch;
-    const Tiling tiling(args.extent, sizeof(T));
-    const ChannelTable<F> table(kOffset + 1, args.extent.channels);
-    const MomentsTaker<T> taker(tiling, table, args.x);
-    for_each_share(context, tiling, reduces ? 2 : 1, [&](const Share& share) {
-      if (reduces) taker.take(share);
-      share.for_channels([&](Range channels) {
-        for (int64_t c = channels.begin; c < channels.end; ++c) {
-          set_normalizer(table, c, finish_statistics<F>(args, c, reduces ? taker[c] : Moments{}));
-        }
-      });
-      const auto apply_tile = [&](const Tile& tile) { apply<T>(args, tiling, tile, table); };
-      reduces ? share.for_tiles_backwards(apply_tile) : share.for_tiles(apply_tile);
-    });
-  });
+  with_float_type(args.dtype,
+                  [&](auto element) { cpu::forward<decltype(element)>(args, context); });
 }
 
 void update_running_stats(const RunningStatsArgs& args, Context&) {
-  if (batch_is_empty(args)) return;
-  const double weight = batch_weight(args);
-  for (int64_t c = 0; c < args.channels; ++c) update_running_channel(args, c, weight);
-  if (args.batches_tracked != nullptr) ++*args.batches_tracked;
+  if (args.batch_is_empty()) return;
+  bool counts = args.always_counts();
+  for (int64_t c = 0; !counts && c < args.channels; ++c) counts = args.takes(c);
+  if (!counts) return;
+  const double earlier_batches = args.earlier_batches();
+  for (int64_t c = 0; c < args.channels; ++c) args.update(c, earlier_batches);
+  args.running.batches.advance();
 }
 
-}  // namespace lrn_bn::cpu
+}  // namespace lrn_bn::entries

@@ -1,77 +1,105 @@
 // Batch norm's backward phases: gradient sums, then gradient apply.
-#include "cpu/batch_norm_affine.h"
-#include "cpu/entry_points.h"
+#include "cpu/batch_norm_activation.h"
 
 namespace lrn_bn::cpu {
 namespace {
 
-template <class T>
-struct GradTensors {
+// Reads dy, and takes it back through the activation.
+template <class T, Activation kActivation>
+struct GradReader {
+  using V = Vec<Compute<T>>;
+
   const T* dy;
   const T* x;
-  const T* y;
-  T* dz;
-  T* dx;
-};
-
-// Masks dy, and does whatever needs no other element: the sums, dz, and inference's dx. A null
-// dx is not written.
-template <class T, Activation kActivation, bool kMasksByY, bool kTakesSums>
-struct MaskPass {
-  using Element = T;
-  using V = Vec<Compute<T>>;
-  static constexpr int kCoefficients = kOffset + 1;
-  static constexpr bool kSums = kTakesSums;
-  static constexpr bool kReadsX = kSums || (kActivation != Activation::kNone && !kMasksByY);
-
-  GradTensors<T> tensors;
+  const T* y;  // may be null
+  Activator<T, kActivation> activator;
 
   void prefetch(int64_t at) const {
-    cpu::prefetch(tensors.dy, at);
-    if constexpr (kReadsX) cpu::prefetch(tensors.x, at);
-    if constexpr (kMasksByY) {
-      cpu::prefetch(tensors.y, at);
-      cpu::prefetch(tensors.dz, at);
-    }
-    if (tensors.dx != nullptr) cpu::prefetch(tensors.dx, at);
+    cpu::prefetch(dy, at);
+    cpu::prefetch(x, at);
+    if (is_mask(kActivation) && LRN_BN_UNLIKELY(y != nullptr)) cpu::prefetch(y, at);
+    activator.prefetch(at);
+  }
+
+  template <class Lanes>
+  V centered(int64_t at, Lanes lanes, const V* coefficients) const {
+    return load(x + at, lanes) - coefficients[kMean];
+  }
+
+  template <class Lanes>
+  V dz(int64_t at, Lanes lanes, V centered, const V* coefficients) const {
+    V z = activator.input(at, lanes, centered, coefficients);
+    if (is_mask(kActivation) && LRN_BN_UNLIKELY(y != nullptr)) z = load(y + at, lanes);
+    return activator.gradient(load(dy + at, lanes), z);
+  }
+};
+
+// What needs no other element: dz, and inference's dx. Either may be null.
+template <class T>
+struct DirectOutputs {
+  using V = Vec<Compute<T>>;
+
+  T* dz;
+  T* dx;
+
+  void prefetch(int64_t at) const {
+    if (dz != nullptr) cpu::prefetch(dz, at);
+    if (dx != nullptr) cpu::prefetch(dx, at);
+  }
+
+  template <class Lanes>
+  void write(int64_t at, Lanes lanes, V gradient, const V* coefficients) const {
+    if (dz != nullptr) store(dz + at, gradient, lanes);
+    if (dx != nullptr) store(dx + at, gradient * coefficients[kGain], lanes);
+  }
+};
+
+// A frozen layer has no use for the sums, but is bound by memory with or without them.
+template <class T, Activation kActivation>
+struct SumsPass {
+  using V = Vec<Compute<T>>;
+  static constexpr int kCoefficients = kOffset + 1;
+  static constexpr bool kSums = true;
+  static constexpr int kStreams = streams_for<T>(2);
+
+  GradReader<T, kActivation> read;
+  DirectOutputs<T> outputs;
+  bool writes;
+
+  void prefetch(int64_t at) const {
+    read.prefetch(at);
+    if (LRN_BN_UNLIKELY(writes)) outputs.prefetch(at);
   }
 
   template <class Lanes>
   void operator()(int64_t at, Lanes lanes, const V* coefficients, V* sums) const {
-    const V centered = kReadsX ? load(tensors.x + at, lanes) - coefficients[kMean] : V{};
-    const V z = kMasksByY ? load(tensors.y + at, lanes) : scale_and_offset(centered, coefficients);
-    const V dz = mask_gradient<kActivation>(load(tensors.dy + at, lanes), z);
-    if constexpr (kMasksByY) store(tensors.dz + at, dz, lanes);
-    if (tensors.dx != nullptr) store(tensors.dx + at, dz * coefficients[kGain], lanes);
-    if constexpr (kSums) {
-      sums[0] = sums[0] + dz;
-      sums[1] = fma(dz, centered, sums[1]);
-    }
+    const V centered = read.centered(at, lanes, coefficients);
+    const V dz = read.dz(at, lanes, centered, coefficients);
+    if (LRN_BN_UNLIKELY(writes)) outputs.write(at, lanes, dz, coefficients);
+    sums[0] = sums[0] + keep(dz, lanes);
+    sums[1] = fma(keep(dz, lanes), keep(centered, lanes), sums[1]);
   }
 };
 
 template <class T, Activation kActivation>
 struct TrainingDxPass {
-  using Element = T;
   using V = Vec<Compute<T>>;
   static constexpr int kCoefficients = kAllCoefficients;
   static constexpr bool kSums = false;
+  static constexpr int kStreams = streams_for<T>(3);
 
-  const T* dy;
-  const T* x;
+  GradReader<T, kActivation> read;
   T* dx;
 
   void prefetch(int64_t at) const {
-    cpu::prefetch(dy, at);
-    cpu::prefetch(x, at);
+    read.prefetch(at);
     cpu::prefetch(dx, at);
   }
 
   template <class Lanes>
   void operator()(int64_t at, Lanes lanes, const V* coefficients, V*) const {
-    const V centered = load(x + at, lanes) - coefficients[kMean];
-    const V dz =
-        mask_gradient<kActivation>(load(dy + at, lanes), scale_and_offset(centered, coefficients));
+    const V centered = read.centered(at, lanes, coefficients);
+    const V dz = read.dz(at, lanes, centered, coefficients);
     const V corrected = fma(-centered, coefficients[kSlope], dz - coefficients[kMeanDz]);
     store(dx + at, corrected * coefficients[kGain], lanes);
   }
@@ -82,11 +110,9 @@ class Backward {
   using F = Compute<T>;
 
  public:
-  explicit Backward(const BatchNormGradArgs& args)
+  Backward(const BatchNormGradArgs& args, const Context& context)
       : args_(args),
-        tensors_{static_cast<const T*>(args.dy), static_cast<const T*>(args.x),
-                 static_cast<const T*>(args.y), static_cast<T*>(args.dz), static_cast<T*>(args.dx)},
-        tiling_(args.extent, sizeof(T)),
+        tiling_(args.extent, sizeof(T), context),
         table_(kAllCoefficients, args.extent.channels),
         sums_(tiling_) {}
 
@@ -95,11 +121,11 @@ class Backward {
     for_each_share(context, tiling_, passes, [&](const Share& share) {
       share.for_channels([&](Range channels) {
         for (int64_t c = channels.begin; c < channels.end; ++c) {
-          set_normalizer(table_, c, saved_normalizer<F>(args_, c));
+          set_normalizer(table_, c, given_normalizer<F>(args_, c));
         }
       });
       if (args_.phases != GradPhases::kApplyGathered) {
-        share.for_tiles([&](const Tile& tile) { mask(tile); });
+        share.for_tiles([&](const Tile& tile) { sum(tile); });
       }
       if (args_.phases == GradPhases::kFrozen) return;
       share.for_channels([&](Range channels) { finish_sums(channels); });
@@ -110,22 +136,22 @@ class Backward {
   }
 
  private:
-  template <Activation kActivation, bool kMasksByY>
-  void mask(const Tile& tile) const {
-    GradTensors<T> tensors = tensors_;
-    if (corrects_dx(args_.phases)) tensors.dx = nullptr;
-    if (takes_sums(args_.phases)) {
-      walk(tiling_, tile, table_, MaskPass<T, kActivation, kMasksByY, true>{tensors}, &sums_);
-    } else {
-      walk(tiling_, tile, table_, MaskPass<T, kActivation, kMasksByY, false>{tensors});
-    }
+  template <Activation kActivation>
+  GradReader<T, kActivation> reader(const void* dy) const {
+    // Where x is not needed, the same lines are read twice in its place.
+    return {static_cast<const T*>(dy),
+            static_cast<const T*>(reads_x(args_) ? args_.x : dy),
+            static_cast<const T*>(args_.y),
+            {static_cast<const T*>(args_.side_input), static_cast<F>(args_.negative_slope)}};
   }
 
-  void mask(const Tile& tile) const {
+  void sum(const Tile& tile) const {
+    const DirectOutputs<T> outputs{static_cast<T*>(args_.dz),
+                                   corrects_dx(args_.phases) ? nullptr : static_cast<T*>(args_.dx)};
+    const bool writes = outputs.dz != nullptr || outputs.dx != nullptr;
     with_activation(args_.activation, [&](auto activation) {
-      constexpr Activation kActivation = activation();
-      constexpr bool kHasMask = kActivation != Activation::kNone;
-      tensors_.y != nullptr ? mask<kActivation, kHasMask>(tile) : mask<kActivation, false>(tile);
+      const SumsPass<T, activation()> pass{reader<activation()>(args_.dy), outputs, writes};
+      walk(tiling_, tile, table_, pass, &sums_);
     });
   }
 
@@ -140,25 +166,25 @@ class Backward {
   }
 
   void training_dx(const Tile& tile) const {
-    const bool masked = tensors_.dz != nullptr;
-    with_activation(masked ? Activation::kNone : args_.activation, [&](auto activation) {
-      const T* dy = masked ? tensors_.dz : tensors_.dy;
-      walk(tiling_, tile, table_, TrainingDxPass<T, activation()>{dy, tensors_.x, tensors_.dx});
+    const bool reads_dz = rereads_dz<T>(args_);
+    with_activation(reads_dz ? Activation::kNone : args_.activation, [&](auto activation) {
+      const TrainingDxPass<T, activation()> pass{
+          reader<activation()>(reads_dz ? args_.dz : args_.dy), static_cast<T*>(args_.dx)};
+      walk(tiling_, tile, table_, pass);
     });
   }
 
   const BatchNormGradArgs& args_;
-  GradTensors<T> tensors_;
   Tiling tiling_;
   ChannelTable<F> table_;
   SlabSums sums_;
 };
 
 }  // namespace
-
-void batch_norm_grad(const BatchNormGradArgs& args, Context& context) {
-  with_float_type(args.dtype,
-                  [&](auto element) { Backward<decltype(element)>(args).run(context); });
-}
-
 }  // namespace lrn_bn::cpu
+
+void lrn_bn::entries::batch_norm_grad(const BatchNormGradArgs& args, Context& context) {
+  with_float_type(args.dtype, [&](auto element) {
+    cpu::Backward<decltype(element)>(args, context).run(context);
+  });
+}

@@ -5,10 +5,12 @@
 namespace lrn_bn::cpu {
 namespace {
 
-constexpr int64_t kTileElements = 32768;
+constexpr int64_t kSmallestTile = 32768;
 constexpr int64_t kColumnAlignment = 32;  // a whole number of vectors on every instruction set
+constexpr int64_t kShortestPlane = kColumnAlignment;
+constexpr int64_t kPrefetchInStreamBytes = 1024;
 constexpr int64_t kNarrowestRow = 256;
-constexpr int64_t kShortestRunBytes = 4096;  // shorter runs defeat the hardware prefetcher
+constexpr int64_t kShortestRunBytes = 8192;  // shorter runs defeat the hardware prefetcher
 // A slab leaves 16 bytes of sums a channel, which these two keep a small fraction of the input.
 constexpr int64_t kFewestRowsInSlab = 128;
 constexpr int64_t kMostColumnSlabs = 256;
@@ -20,38 +22,36 @@ int64_t power_of_two_at_most(int64_t n) {
   return power;
 }
 
-// One of `parts` near-equal pieces of [0, size), cut at multiples of `unit`.
-Range piece(int64_t size, int64_t parts, Range which, int64_t unit = 1) {
-  const int64_t units = ceil_div(size, unit);
-  return {units * which.begin / parts * unit, std::min(units * which.end / parts * unit, size)};
-}
-
-// A short plane wastes lanes and pays for its coefficients often. Columns pay for theirs once a
-// tile, which takes enough rows to be worth it.
-bool suits_columns(const Extent& extent) {
-  return extent.inner < 16 || (extent.inner < 64 && extent.outer >= 32);
+// Larger tiles have longer streams, once there are enough tiles to go round.
+int64_t tiles_for(const Extent& extent) {
+  const int64_t most = extent.size() / kSmallestTile;
+  return std::max(std::min<int64_t>(most, 16), most / 4);
 }
 
 }  // namespace
 
-Tiling::Tiling(const Extent& extent, int64_t element_bytes)
-    : extent_(extent), by_columns_(suits_columns(extent)) {
+Tiling::Tiling(const Extent& extent, int64_t element_bytes, const Context& context)
+    : extent_(extent),
+      prefetch_distance_(context.prefetches() ? kPrefetchInStreamBytes / element_bytes : 0),
+      by_columns_(extent.inner < kShortestPlane) {
   by_columns() ? cut_columns() : cut_planes(element_bytes);
 }
 
 void Tiling::cut_columns() {
   const int64_t row = extent_.channels * extent_.inner;
-  if (kColumnAlignment * extent_.inner <= kMaxColumns) channel_unit_ = kColumnAlignment;
-  const int64_t units_in_group = kMaxColumns / (channel_unit_ * extent_.inner);
-  groups_ = ceil_div(ceil_div(extent_.channels, channel_unit_), units_in_group);
+  channel_unit_ = kColumnAlignment;
+  if (row > kMaxColumns) {
+    // The last group also takes the channels that fill no unit.
+    const int64_t units_in_group = kMaxColumns / (channel_unit_ * extent_.inner) - 1;
+    groups_ = ceil_div(extent_.channels / channel_unit_, units_in_group);
+  }
   if (groups_ == 1) {
     const int64_t aligned = kColumnAlignment / std::gcd(row, kColumnAlignment);
     fold_ = std::min(round_up(ceil_div(kNarrowestRow, row), aligned), kMaxColumns / row);
     fold_ = std::clamp<int64_t>(extent_.outer / 8, 1, fold_);
   }
-  outer_cuts_ =
-      power_of_two_at_most(std::min({extent_.size() / groups_ / kTileElements,
-                                     extent_.outer / kFewestRowsInSlab, kMostColumnSlabs}));
+  outer_cuts_ = power_of_two_at_most(std::min(
+      {tiles_for(extent_) / groups_, extent_.outer / kFewestRowsInSlab, kMostColumnSlabs}));
 }
 
 void Tiling::cut_planes(int64_t element_bytes) {
@@ -59,9 +59,9 @@ void Tiling::cut_planes(int64_t element_bytes) {
   groups_ = planes_in_run == 1 ? extent_.channels
                                : power_of_two_at_most(extent_.channels / planes_in_run);
   while (ceil_div(extent_.channels, groups_) > kMaxPlanesInGroup) groups_ *= 2;
-  const int64_t slabs = power_of_two_at_most(extent_.size() / groups_ / kTileElements);
+  const int64_t slabs = power_of_two_at_most(tiles_for(extent_) / groups_);
   outer_cuts_ = std::min(slabs, extent_.outer);
-  inner_cuts_ = power_of_two_at_most(std::min(slabs / outer_cuts_, extent_.inner / kTileElements));
+  inner_cuts_ = power_of_two_at_most(std::min(slabs / outer_cuts_, extent_.inner / kSmallestTile));
 }
 
 Range Tiling::channels(Range groups) const {

@@ -8,15 +8,8 @@
 
 namespace lrn_bn::cpu {
 
-constexpr int64_t kMaxColumns = 1024;
+constexpr int64_t kMaxColumns = 2048;
 constexpr int64_t kMaxPlanesInGroup = 64;
-
-struct Range {
-  int64_t begin;
-  int64_t end;
-
-  int64_t size() const { return end - begin; }
-};
 
 struct Tile {
   Range outer;
@@ -27,9 +20,11 @@ struct Tile {
 
 class Tiling {
  public:
-  Tiling(const Extent& extent, int64_t element_bytes);
+  Tiling(const Extent& extent, int64_t element_bytes, const Context& context);
 
   const Extent& extent() const { return extent_; }
+  // How many elements ahead to fetch in software; 0 for not at all.
+  int64_t prefetch_distance() const { return prefetch_distance_; }
   // Whether vectors run across channels instead of along planes.
   bool by_columns() const { return by_columns_; }
   // By columns: how many narrow rows are walked as one, to fill the vectors.
@@ -44,6 +39,7 @@ class Tiling {
   void cut_planes(int64_t element_bytes);
 
   Extent extent_;
+  int64_t prefetch_distance_;
   bool by_columns_;
   int64_t channel_unit_ = 1;  // groups are cut at multiples of this
   int64_t fold_ = 1;

@@ -5,8 +5,6 @@ namespace {
 
 // A lane adds at most this many terms in the compute type before they go into a double.
 constexpr int64_t kTermsInBlock = 64;
-// Columns advance several rows together, so each needs less of a lead.
-constexpr int64_t kPrefetchInRowBytes = kPrefetchBytes / 4;
 
 // For a walk that covers `run` elements, then goes on `pitch` after where that run began.
 Lookahead lookahead(int64_t distance, int64_t run, int64_t pitch) {
@@ -14,52 +12,62 @@ Lookahead lookahead(int64_t distance, int64_t run, int64_t pitch) {
   return {run - distance, distance, pitch - run + distance};
 }
 
+// Deals `rows` rows out to streams of equal length, and calls sweep(row, rows of each, streams,
+// rows apart) on at most `most_rows` at a time. What is left over goes as neighbours.
+template <class Sweep>
+void for_streams(int64_t rows, int64_t streams, int64_t most_rows, Sweep sweep) {
+  const int64_t each = rows / streams, step = std::max<int64_t>(most_rows / streams, 1);
+  for (int64_t row = 0; row < each; row += step) {
+    sweep(row, std::min(step, each - row), streams, each);
+  }
+  if (rows % streams != 0) sweep(each * streams, 1, rows % streams, 1);
+}
+
 template <class F>
-void walk_planes(const Extent& extent, const Tile& tile, const ChannelTable<F>& table,
+void walk_planes(const Tiling& tiling, const Tile& tile, const ChannelTable<F>& table,
                  const ErasedPass<F>& pass, const SumRows* totals) {
   alignas(64) F pending[2][kMaxPlanesInGroup * kLanes<F>];
-  const int64_t length = tile.inner.size();
+  const Extent& extent = tiling.extent();
+  const int64_t length = tile.inner.size(), planes = tile.channels.size();
   Block<F> block{};
   block.pitch = extent.channels * extent.inner;
-  block.lookahead =
-      lookahead(kPrefetchBytes / pass.element_bytes, tile.channels.size() * length, block.pitch);
+  block.lookahead = lookahead(tiling.prefetch_distance(), planes * length, block.pitch);
 
-  // Takes `planes` planes from channel `c` on, starting at `at` in each.
-  const auto sweep = [&](Range outer, int64_t c, int64_t planes, Range at) {
-    block.first = outer.begin * block.pitch + c * extent.inner + tile.inner.begin + at.begin;
-    block.rows = outer.size();
-    block.planes = planes;
-    block.length = at.size();
-    block.run_position = (c - tile.channels.begin) * length + at.begin;
-    for (int k = 0; k < pass.coefficients; ++k) block.coefficients[k] = table[k] + c;
+  // Takes part of each of some planes.
+  const auto sweep = [&](int64_t row, Range channels, Range part) {
+    block.first = (tile.outer.begin + row) * block.pitch + channels.begin * extent.inner +
+                  tile.inner.begin + part.begin;
+    block.planes = channels.size();
+    block.length = part.size();
+    block.run_position = (channels.begin - tile.channels.begin) * length + part.begin;
+    for (int k = 0; k < pass.coefficients; ++k) block.coefficients[k] = table[k] + channels.begin;
     for (int s = 0; totals && s < 2; ++s) {
       block.sums[s] = pending[s];
-      for (int64_t p = 0; p < planes; ++p) store(pending[s] + p * kLanes<F>, Vec<F>{});
+      for (int64_t p = 0; p < block.planes; ++p) store(pending[s] + p * kLanes<F>, Vec<F>{});
     }
     pass.sweep(pass.pass, block);
     for (int s = 0; totals && s < 2; ++s) {
-      for (int64_t p = 0; p < planes; ++p) {
-        (*totals)[s][c + p] += sum_lanes(load(pending[s] + p * kLanes<F>));
+      for (int64_t p = 0; p < block.planes; ++p) {
+        (*totals)[s][channels.begin + p] += sum_lanes(load(pending[s] + p * kLanes<F>));
       }
     }
   };
 
-  const int64_t rows = totals ? kTermsInBlock / ceil_div(length, kLanes<F>) : tile.outer.size();
-  if (rows > 0) {
-    for (int64_t o = tile.outer.begin; o < tile.outer.end; o += rows) {
-      sweep({o, std::min(o + rows, tile.outer.end)}, tile.channels.begin, tile.channels.size(),
-            {0, length});
-    }
-    return;
-  }
-  constexpr int64_t kPiece = kTermsInBlock * kLanes<F>;
-  for (int64_t o = tile.outer.begin; o < tile.outer.end; ++o) {
-    for (int64_t c = tile.channels.begin; c < tile.channels.end; ++c) {
-      for (int64_t i = 0; i < length; i += kPiece) {
-        sweep({o, o + 1}, c, 1, {i, std::min(i + kPiece, length)});
-      }
-    }
-  }
+  const int64_t vectors = ceil_div(length, kLanes<F>);
+  const int64_t most_rows = totals ? kTermsInBlock / vectors : tile.outer.size();
+  for_streams(tile.outer.size(), pass.streams, most_rows,
+              [&](int64_t row, int64_t rows, int64_t streams, int64_t rows_apart) {
+                block.rows = rows;
+                block.streams = streams;
+                block.apart = rows_apart * block.pitch;
+                const int64_t parts = totals ? ceil_div(vectors * streams, kTermsInBlock) : 1;
+                if (parts == 1) return sweep(row, tile.channels, {0, length});
+                for (int64_t c = tile.channels.begin; c < tile.channels.end; ++c) {
+                  for (int64_t i = 0; i < parts; ++i) {
+                    sweep(row, {c, c + 1}, piece(length, parts, {i, i + 1}, kLanes<F>));
+                  }
+                }
+              });
 }
 
 // A row of columns is `fold` rows of the tile, and each of those holds `inner` values a channel.
@@ -68,6 +76,7 @@ class ColumnWalk {
  public:
   ColumnWalk(const Tiling& tiling, const Tile& tile)
       : tile_(tile),
+        prefetch_distance_(tiling.prefetch_distance()),
         inner_(tiling.extent().inner),
         fold_(tiling.fold()),
         row_(tile.channels.size() * inner_),
@@ -77,9 +86,7 @@ class ColumnWalk {
   void run(const ChannelTable<F>& table, const ErasedPass<F>& pass, const SumRows* totals) {
     Block<F> block{};
     block.pitch = fold_ * row_pitch_;
-    const int64_t rows = rows_at_once(pass.element_bytes);
-    block.lookahead =
-        lookahead(kPrefetchInRowBytes / pass.element_bytes, fold_ * row_, rows * block.pitch);
+    block.lookahead = lookahead(prefetch_distance_, fold_ * row_, block.pitch);
     for (int k = 0; k < pass.coefficients; ++k) {
       spread(table[k], coefficients_[k]);
       block.coefficients[k] = coefficients_[k];
@@ -89,21 +96,23 @@ class ColumnWalk {
       block.sums[s] = pending_[s];
     }
 
-    const auto sweep = [&](int64_t outer, int64_t count, int64_t width) {
-      block.first = outer * row_pitch_ + tile_.channels.begin * inner_;
-      block.rows = count;
-      block.length = width;
+    const auto sweep = [&](int64_t row, int64_t rows, int64_t streams, int64_t rows_apart) {
+      block.first =
+          tile_.outer.begin * row_pitch_ + row * block.pitch + tile_.channels.begin * inner_;
+      block.rows = rows;
+      block.streams = streams;
+      block.apart = rows_apart * block.pitch;
       for (int s = 0; totals && s < 2; ++s) std::fill_n(pending_[s], padded_width_, F{0});
       pass.sweep(pass.pass, block);
       for (int s = 0; totals && s < 2; ++s) {
         for (int64_t i = 0; i < padded_width_; ++i) column_totals_[s][i] += pending_[s][i];
       }
     };
-    const int64_t unfolded = tile_.outer.size() % fold_, end = tile_.outer.end - unfolded;
-    for (int64_t o = tile_.outer.begin; o < end; o += kTermsInBlock * fold_) {
-      sweep(o, std::min(kTermsInBlock, (end - o) / fold_), fold_ * row_);
-    }
-    if (unfolded > 0) sweep(end, 1, unfolded * row_);
+    const int64_t rows = tile_.outer.size() / fold_, unfolded = tile_.outer.size() % fold_;
+    block.length = fold_ * row_;
+    for_streams(rows, pass.streams, totals ? kTermsInBlock : rows, sweep);
+    block.length = unfolded * row_;
+    if (unfolded > 0) sweep(rows, 1, 1, 1);
     for (int s = 0; totals && s < 2; ++s) gather(column_totals_[s], (*totals)[s]);
   }
 
@@ -141,7 +150,7 @@ class ColumnWalk {
   static constexpr int64_t kWidth = kMaxColumns + kLanes<F>;
 
   const Tile tile_;
-  const int64_t inner_, fold_, row_, row_pitch_, padded_width_;
+  const int64_t prefetch_distance_, inner_, fold_, row_, row_pitch_, padded_width_;
   alignas(64) F coefficients_[kAllCoefficients][kWidth];
   alignas(64) F pending_[2][kWidth];
   alignas(64) double column_totals_[2][kWidth];
@@ -157,7 +166,7 @@ void walk_erased(const Tiling& tiling, const Tile& tile, const ChannelTable<F>& 
   if (tiling.by_columns()) {
     ColumnWalk<F>(tiling, tile).run(table, pass, totals);
   } else {
-    walk_planes(tiling.extent(), tile, table, pass, totals);
+    walk_planes(tiling, tile, table, pass, totals);
   }
 }
 

@@ -1,12 +1,15 @@
 // Walks a tile in either layout, so that each batch norm phase is written once, as a Pass:
 //
-//   using Element = ...;
 //   static constexpr int kCoefficients;  // how many rows of the ChannelTable it reads
 //   static constexpr bool kSums;         // whether it adds to two sums a channel
+//   static constexpr int kStreams;       // how many rows it takes at once
 //   void prefetch(int64_t at) const;
 //   void operator()(int64_t at, Lanes lanes, const Vec* coefficients, Vec* sums) const;
 //
-// Only the two inner loops here are compiled for each Pass; batch_norm_walk.cpp drives them.
+// A walk is a few streams, each of which moves forwards through memory on its own. Every hardware
+// prefetcher follows those, while rows that are neighbours would look to it like one stream that
+// jumps back and forth. Only the two inner loops are compiled for each Pass;
+// batch_norm_walk.cpp drives them.
 #pragma once
 
 #include "cpu/batch_norm_tables.h"
@@ -14,9 +17,12 @@
 
 namespace lrn_bn::cpu {
 
-// Columns load their coefficients once for this many rows. 16-bit data is the more bound by
-// instructions; wider data loses more when rows compete for the same cache sets.
-constexpr int64_t rows_at_once(int64_t element_bytes) { return element_bytes == 2 ? 8 : 4; }
+// More streams share each load of the coefficients and keep more of memory busy, but all their
+// lines may fall in one set of an 8-way cache. 16-bit data is bound by instructions first.
+template <class T>
+constexpr int streams_for(int tensors) {
+  return tensors > 2 && sizeof(T) > 2 ? 2 : 4;
+}
 
 // From a position in a run of contiguous elements, how far ahead the walk will be a little later.
 struct Lookahead {
@@ -31,22 +37,40 @@ struct Lookahead {
 template <class F>
 struct Block {
   int64_t first;  // element
-  int64_t rows;
+  int64_t streams;
+  int64_t apart;  // from one stream to the next
+  int64_t rows;   // in a stream
   int64_t pitch;
   int64_t planes;  // in a row; not used by columns
-  int64_t length;  // of a plane, or of a row of columns
+  int64_t length;  // of a plane, at least a vector; or of a row of columns
   int64_t run_position;
   Lookahead lookahead;
   const F* coefficients[kAllCoefficients];  // one value a plane, or a column
   F* sums[2];                               // one vector a plane, or one value a column
 };
 
-// Vectors run along planes, with one channel's coefficients in every lane.
-template <class Pass, class F>
+// Visits the vector at `first` in each stream.
+template <bool kPrefetches, class Pass, class F, class Lanes>
+LRN_BN_INLINE void visit_streams(const Pass& pass, const Block<F>& block, int64_t first,
+                                 int64_t position, Lanes lanes, const Vec<F>* coefficients,
+                                 Vec<F>* sums) {
+  const int64_t ahead = block.lookahead(position), end = first + block.streams * block.apart;
+  int64_t at = first;
+  do {
+    if constexpr (kPrefetches) pass.prefetch(at + ahead);
+    pass(at, lanes, coefficients, sums);
+  } while ((at += block.apart) != end);
+}
+
+// Vectors run along planes, with one channel's coefficients in every lane. A plane's last vector
+// overlaps the one before, which is far cheaper than a masked store on AMD.
+template <bool kPrefetches, class Pass, class F>
 LRN_BN_HOT_LOOP void sweep_planes(const void* erased_pass, const Block<F>& shared_block) {
   // Local copies cannot be changed by the loop's stores, so they can live in registers.
   const Pass pass = *static_cast<const Pass*>(erased_pass);
   const Block<F> block = shared_block;
+  const int64_t last = block.length - kLanes<F>;
+  const LastLanes rest{static_cast<int>(block.length % kLanes<F>)};
   for (int64_t row = 0; row < block.rows; ++row) {
     int64_t at = block.first + row * block.pitch, position = block.run_position;
     for (int64_t plane = 0; plane < block.planes; ++plane) {
@@ -55,17 +79,18 @@ LRN_BN_HOT_LOOP void sweep_planes(const void* erased_pass, const Block<F>& share
       for (int k = 0; k < Pass::kCoefficients; ++k) {
         coefficients[k] = splat(block.coefficients[k][plane]);
       }
+      const auto visit = [&](int64_t i, auto lanes) {
+        visit_streams<kPrefetches>(pass, block, at + i, position + i, lanes, coefficients, sums);
+      };
       if constexpr (Pass::kSums) {
         sums[0] = load(block.sums[0] + plane * kLanes<F>);
         sums[1] = load(block.sums[1] + plane * kLanes<F>);
-      }
-      for_each_vector<F>(block.length, [&](int64_t i, auto lanes) {
-        pass.prefetch(at + i + block.lookahead(position + i));
-        pass(at + i, lanes, coefficients, sums);
-      });
-      if constexpr (Pass::kSums) {
+        for (int64_t i = 0; i <= last; i += kLanes<F>) visit(i, AllLanes{});
+        if (rest.count != 0) visit(last, rest);
         store(block.sums[0] + plane * kLanes<F>, sums[0]);
         store(block.sums[1] + plane * kLanes<F>, sums[1]);
+      } else {
+        for (int64_t i = 0; i < block.length; i += kLanes<F>) visit(std::min(i, last), AllLanes{});
       }
       at += block.length;
       position += block.length;
@@ -73,15 +98,13 @@ LRN_BN_HOT_LOOP void sweep_planes(const void* erased_pass, const Block<F>& share
   }
 }
 
-// Vectors run across columns, each with its own coefficients, and down a few rows at a time.
-template <class Pass, class F>
+// Vectors run across columns, each with its own coefficients.
+template <bool kPrefetches, class Pass, class F>
 LRN_BN_HOT_LOOP void sweep_columns(const void* erased_pass, const Block<F>& shared_block) {
   const Pass pass = *static_cast<const Pass*>(erased_pass);
   const Block<F> block = shared_block;
-  constexpr int64_t kRowsAtOnce = rows_at_once(sizeof(typename Pass::Element));
-  for (int64_t row = 0; row < block.rows; row += kRowsAtOnce) {
+  for (int64_t row = 0; row < block.rows; ++row) {
     const int64_t first = block.first + row * block.pitch;
-    const int64_t span = std::min(kRowsAtOnce, block.rows - row) * block.pitch;
     for_each_vector<F>(block.length, [&](int64_t column, auto lanes) {
       Vec<F> coefficients[kAllCoefficients], sums[2];
 #pragma GCC unroll 5
@@ -92,14 +115,10 @@ LRN_BN_HOT_LOOP void sweep_columns(const void* erased_pass, const Block<F>& shar
         sums[0] = load(block.sums[0] + column);
         sums[1] = load(block.sums[1] + column);
       }
-      const int64_t ahead = block.lookahead(column), end = first + column + span;
-      for (int64_t at = first + column; at < end; at += block.pitch) {
-        pass.prefetch(at + ahead);
-        pass(at, lanes, coefficients, sums);
-      }
+      visit_streams<kPrefetches>(pass, block, first + column, column, lanes, coefficients, sums);
       if constexpr (Pass::kSums) {
-        store(block.sums[0] + column, sums[0], lanes);
-        store(block.sums[1] + column, sums[1], lanes);
+        store(block.sums[0] + column, sums[0]);
+        store(block.sums[1] + column, sums[1]);
       }
     });
   }
@@ -110,7 +129,7 @@ struct ErasedPass {
   const void* pass;
   void (*sweep)(const void* pass, const Block<F>& block);
   int coefficients;
-  int64_t element_bytes;
+  int64_t streams;
 };
 
 // Leaves the tile's sums in its slab of `sums`, unless that is null.
@@ -121,9 +140,14 @@ void walk_erased(const Tiling& tiling, const Tile& tile, const ChannelTable<F>& 
 template <class Pass, class F>
 void walk(const Tiling& tiling, const Tile& tile, const ChannelTable<F>& table, const Pass& pass,
           const SlabSums* sums = nullptr) {
-  const auto sweep = tiling.by_columns() ? sweep_columns<Pass, F> : sweep_planes<Pass, F>;
-  walk_erased<F>(tiling, tile, table,
-                 {&pass, sweep, Pass::kCoefficients, sizeof(typename Pass::Element)}, sums);
+  auto sweep = tiling.by_columns() ? sweep_columns<true, Pass, F> : sweep_planes<true, Pass, F>;
+  // The slower kernels are not compiled twice: a distance of 0 fetches what is loaded anyway.
+  if constexpr (sizeof(F) == sizeof(float) && kRegisterBytes > 16) {
+    if (tiling.prefetch_distance() == 0) {
+      sweep = tiling.by_columns() ? sweep_columns<false, Pass, F> : sweep_planes<false, Pass, F>;
+    }
+  }
+  walk_erased<F>(tiling, tile, table, {&pass, sweep, Pass::kCoefficients, Pass::kStreams}, sums);
 }
 
 }  // namespace lrn_bn::cpu

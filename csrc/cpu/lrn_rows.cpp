@@ -1,8 +1,8 @@
 // LRN on a few rows at a time, staged in a buffer where zeros separate the rows.
 #include <vector>
 
+#include "cpu/lrn_formula.h"
 #include "cpu/lrn_layouts.h"
-#include "cpu/lrn_power.h"
 #include "cpu/runtime.h"
 
 namespace lrn_bn::cpu {
@@ -37,7 +37,8 @@ class WindowSums {
 
     Vec<F> operator()(int64_t i) const {
       const F* p = origin + i;
-      if (is_five_wide) return (load(p - 2) + load(p + 2)) + (load(p - 1) + load(p + 1)) + load(p);
+      if (LRN_BN_LIKELY(is_five_wide))
+        return (load(p - 2) + load(p + 2)) + (load(p - 1) + load(p + 1)) + load(p);
       Vec<F> even = load(p + terms[0]), odd{};
       for (int64_t t = 1; t < count; t += 2) {
         odd = odd + load(p + terms[t]);
@@ -124,9 +125,9 @@ LRN_BN_HOT_LOOP void forward_rows(const LrnArgs& args, const RowLayout<F> layout
     for (int64_t r = 0; r < rows; ++r, x += length, y += length) {
       const auto sum = squares.reader(r);
       for_each_vector<F>(length, [&](int64_t i, auto lanes) {
-        prefetch(x, i + ahead);
-        prefetch(y, i + ahead);
-        store(y + i, load(x + i, lanes) * formula.powers(sum(i), lanes).power, lanes);
+        prefetch_all(i + ahead, x, y);
+        Vec<F> own = load(x + i, lanes);
+        store(y + i, own * formula.powers(sum(i), own, lanes).power, lanes);
       });
     }
   }
@@ -151,13 +152,12 @@ LRN_BN_HOT_LOOP void backward_rows(const LrnGradArgs& args, const RowLayout<F> l
       const auto sum = squares.reader(r);
       F *term = terms.row(r), *direct = &directs[r * layout.pitch];
       for_each_vector<F>(length, [&](int64_t i, auto lanes) {
-        prefetch(x, at + i + ahead);
-        prefetch(dy, at + i + ahead);
-        const Powers<F> powers = formula.powers(sum(i), lanes);
-        const V gradient = load(dy + at + i, lanes), scaled = gradient * powers.power;
+        prefetch_all(at + i + ahead, x, dy);
+        V own = load(x + at + i, lanes), gradient = load(dy + at + i, lanes);
+        Powers<F> powers = formula.powers(sum(i), own, lanes);
+        V scaled = gradient * powers.power, product = scaled * own;
         store(direct + i, scaled);
-        const V product =
-            y != nullptr ? gradient * load(y + at + i, lanes) : scaled * load(x + at + i, lanes);
+        if (LRN_BN_UNLIKELY(y != nullptr)) product = gradient * load(y + at + i, lanes);
         store(term + i, product * powers.reciprocal);
       });
     }
@@ -177,8 +177,8 @@ LRN_BN_HOT_LOOP void backward_rows(const LrnGradArgs& args, const RowLayout<F> l
 
 }  // namespace
 
-void lrn_by_rows(const LrnArgs& args, Context& context) {
-  with_formula(args.dtype, args.parameters, [&](auto element, const auto& formula) {
+bool lrn_by_rows(const LrnArgs& args, Context& context) {
+  return with_formula(args.dtype, args.parameters, [&](auto element, const auto& formula) {
     using T = decltype(element);
     const RowLayout<Compute<T>> layout(args.extent, args.parameters);
     parallel_for(context, args.extent.outer, 2 * layout.pitch, [&](int64_t begin, int64_t end) {
@@ -187,8 +187,8 @@ void lrn_by_rows(const LrnArgs& args, Context& context) {
   });
 }
 
-void lrn_grad_by_rows(const LrnGradArgs& args, Context& context) {
-  with_formula(args.dtype, args.parameters, [&](auto element, const auto& formula) {
+bool lrn_grad_by_rows(const LrnGradArgs& args, Context& context) {
+  return with_formula(args.dtype, args.parameters, [&](auto element, const auto& formula) {
     using T = decltype(element);
     const RowLayout<Compute<T>> layout(args.extent, args.parameters);
     parallel_for(context, args.extent.outer, 2 * layout.pitch, [&](int64_t begin, int64_t end) {

@@ -1,4 +1,3 @@
-#include "cpu/entry_points.h"
 #include "cpu/runtime.h"
 #include "cpu/simd/vec.h"
 
@@ -19,30 +18,27 @@ void for_each_range(Context& context, int64_t size, Body body) {
 
 // The integer loops are left to the compiler to vectorise.
 template <class T>
-LRN_BN_HOT_LOOP void relu_range(const T* features, T* output, int64_t size) {
+LRN_BN_HOT_LOOP void relu_range(const T* features, T* output, int64_t size, bool prefetches) {
   if constexpr (std::is_integral_v<T>) {
     for (int64_t i = 0; i < size; ++i) output[i] = std::max<T>(features[i], 0);
   } else {
     using F = Compute<T>;
     for_each_vector<F>(size, [=](int64_t i, auto lanes) {
-      prefetch(features, i + kAhead<T>);
-      prefetch(output, i + kAhead<T>);
+      if (prefetches) prefetch_all(i + kAhead<T>, features, output);
       store(output + i, at_least<F>(load(features + i, lanes), 0), lanes);
     });
   }
 }
 
 template <class T>
-LRN_BN_HOT_LOOP void relu_grad_range(const T* gradients, const T* features, T* output,
-                                     int64_t size) {
+LRN_BN_HOT_LOOP void relu_grad_range(const T* gradients, const T* features, T* output, int64_t size,
+                                     bool prefetches) {
   if constexpr (std::is_integral_v<T>) {
     for (int64_t i = 0; i < size; ++i) output[i] = gradients[i] * static_cast<T>(features[i] > 0);
   } else {
     using F = Compute<T>;
     for_each_vector<F>(size, [=](int64_t i, auto lanes) {
-      prefetch(gradients, i + kAhead<T>);
-      prefetch(features, i + kAhead<T>);
-      prefetch(output, i + kAhead<T>);
+      if (prefetches) prefetch_all(i + kAhead<T>, gradients, features, output);
       const Vec<F> positive = by_register(
           [](Reg<F> v) { return v > 0 ? splat<F>(1).low : Reg<F>{}; }, load(features + i, lanes));
       store(output + i, load(gradients + i, lanes) * positive, lanes);
@@ -51,13 +47,18 @@ LRN_BN_HOT_LOOP void relu_grad_range(const T* gradients, const T* features, T* o
 }
 
 }  // namespace
+}  // namespace lrn_bn::cpu
+
+namespace lrn_bn::entries {
+
+using namespace cpu;
 
 void relu(const ReluArgs& args, Context& context) {
   with_any_type(args.dtype, [&](auto element) {
     using T = decltype(element);
     for_each_range(context, args.size, [&](int64_t at, int64_t size) {
-      relu_range(static_cast<const T*>(args.features) + at, static_cast<T*>(args.output) + at,
-                 size);
+      relu_range(static_cast<const T*>(args.features) + at, static_cast<T*>(args.output) + at, size,
+                 context.prefetches());
     });
   });
 }
@@ -68,9 +69,9 @@ void relu_grad(const ReluGradArgs& args, Context& context) {
     for_each_range(context, args.size, [&](int64_t at, int64_t size) {
       relu_grad_range(static_cast<const T*>(args.gradients) + at,
                       static_cast<const T*>(args.features) + at, static_cast<T*>(args.output) + at,
-                      size);
+                      size, context.prefetches());
     });
   });
 }
 
-}  // namespace lrn_bn::cpu
+}  // namespace lrn_bn::entries

@@ -9,6 +9,29 @@
 
 namespace lrn_bn::cpu {
 
+template <class T>
+Compute<T> widen(T element) {
+  if constexpr (sizeof(T) == 2) {
+    return to_float(element);
+  } else {
+    return element;
+  }
+}
+
+struct Range {
+  int64_t begin;
+  int64_t end;
+
+  int64_t size() const { return end - begin; }
+};
+
+// Some of `parts` near-equal pieces of [0, size), cut at multiples of `unit`.
+inline Range piece(int64_t size, int64_t parts, Range which, int64_t unit = 1) {
+  const int64_t units = size / unit;
+  const auto cut = [&](int64_t i) { return i == parts ? size : units * i / parts * unit; };
+  return {cut(which.begin), cut(which.end)};
+}
+
 // Below this many elements, waking another thread costs more than it saves.
 constexpr int64_t kElementsPerThread = 16384;
 

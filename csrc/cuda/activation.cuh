@@ -1,8 +1,9 @@
-// The value before the activation, and the activation: one definition for both directions.
+// The activations on a thread's pack. One kernel serves them all: it switches once a pack, the same
+// way in every thread, and each lane only selects.
 #pragma once
 
 #include "core/batch_norm_channel.h"
-#include "cuda/launch.cuh"
+#include "cuda/approximate.cuh"
 
 namespace lrn_bn::cuda {
 
@@ -11,20 +12,67 @@ LRN_BN_DEVICE F preactivation(F centered, const Normalizer<F>& normalizer) {
   return fma(centered, normalizer.gain, normalizer.offset);
 }
 
-// A missing bound is NaN, which compares false, so one kernel serves every activation.
+// Every operand is a value in a register. Choosing between loads compiles to a branch.
 template <class F>
-struct Clamp {
-  F low;
-  F high;
+struct LaneMath {
+  using Scalar = F;
+  using Value = F;
 
-  explicit Clamp(Activation activation)
-      : low(activation == Activation::kNone ? NAN : 0),
-        high(activation == Activation::kRelu6 ? 6 : NAN) {}
+  static LRN_BN_DEVICE F constant(F value) { return value; }
+  static LRN_BN_DEVICE F fma(F a, F b, F c) { return ::fma(a, b, c); }
+  static LRN_BN_DEVICE F at_least(F v, F low) { return v < low ? low : v; }
+  static LRN_BN_DEVICE F at_most(F v, F high) { return v > high ? high : v; }
+  static LRN_BN_DEVICE F zero_where_at_most(F v, F test, F limit) { return test <= limit ? 0 : v; }
 
-  LRN_BN_DEVICE F apply(F z) const { return z <= low ? low : z >= high ? high : z; }
-  // `value` may be the activation's input or its output.
-  LRN_BN_DEVICE F mask(F gradient, F value) const {
-    return (value <= low) | (value >= high) ? 0 : gradient;
+  static LRN_BN_DEVICE F where_at_most(F test, F limit, F then, F otherwise) {
+    return test <= limit ? then : otherwise;
+  }
+
+  static LRN_BN_DEVICE F exp2(F x) {
+    if constexpr (sizeof(F) == sizeof(float)) {
+      return approximate_exp2(x);
+    } else {
+      return ::exp2(x);
+    }
+  }
+
+  // The divisor is at least 1.
+  static LRN_BN_DEVICE F divide(F a, F b) {
+    if constexpr (sizeof(F) == sizeof(float)) {
+      return a * approximate_reciprocal(b);
+    } else {
+      return a / b;
+    }
+  }
+};
+
+template <class F>
+struct Activator {
+  using Formulas = Activations<LaneMath<F>>;
+
+  Activation activation;
+  F negative_slope;
+
+  template <int kLanes>
+  LRN_BN_DEVICE void apply(F (&z)[kLanes]) const {
+    const F slope = negative_slope;
+    with_activation(activation, [&](auto which) {
+#pragma unroll
+      for (int lane = 0; lane < kLanes; ++lane) {
+        z[lane] = Formulas::value(decltype(which)::value, z[lane], slope);
+      }
+    });
+  }
+
+  template <int kLanes>
+  LRN_BN_DEVICE void take_back(F (&dy)[kLanes], const F (&z)[kLanes]) const {
+    const F slope = negative_slope;
+    with_activation(activation, [&](auto which) {
+#pragma unroll
+      for (int lane = 0; lane < kLanes; ++lane) {
+        dy[lane] = Formulas::gradient(decltype(which)::value, dy[lane], z[lane], slope);
+      }
+    });
   }
 };
 

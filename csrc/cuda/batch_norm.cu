@@ -1,6 +1,7 @@
-// Batch norm's forward pass: sums, a channel's coefficients, then y.
+// Batch norm's forward pass: sums, then y.
+#include <utility>
+
 #include "cuda/activation.cuh"
-#include "cuda/entries.h"
 #include "cuda/sweep.cuh"
 
 namespace lrn_bn::cuda {
@@ -46,12 +47,14 @@ template <class T>
 struct ShiftedSumsPass {
   using Coefficients = Compute<T>;
   static constexpr int kInFlight = 8;
-  static constexpr bool kSums = true;
+  static constexpr Summing kSumming = Summing::kCompensated;
 
   Inputs<T, 1> inputs;  // x
   Shift<T> shift;
 
-  LRN_BN_DEVICE Coefficients coefficients(int64_t channel) const { return shift.of(channel); }
+  LRN_BN_DEVICE Coefficients coefficients(int64_t channel, const Sums&, bool) const {
+    return shift.of(channel);
+  }
 
   template <class Shifts>
   LRN_BN_DEVICE void visit(const Spot& spot, const Pack<T> (&packs)[1], const Shifts& shifts,
@@ -65,33 +68,6 @@ struct ShiftedSumsPass {
   }
 };
 
-template <class T>
-struct NormalizePass {
-  using F = Compute<T>;
-  using Coefficients = Normalizer<F>;
-  static constexpr int kInFlight = 4;
-  static constexpr bool kSums = false;
-
-  Inputs<T, 2> inputs;  // x, side input
-  T* y;
-  const Normalizer<F>* normalizers;
-  Clamp<F> clamp;
-
-  LRN_BN_DEVICE Coefficients coefficients(int64_t channel) const { return normalizers[channel]; }
-
-  template <class Normalizers>
-  LRN_BN_DEVICE void visit(const Spot& spot, const Pack<T> (&packs)[2], const Normalizers& of_lane,
-                           LaneSums<T>&) const {
-    F values[kPackSize<T>];
-#pragma unroll
-    for (int lane = 0; lane < kPackSize<T>; ++lane) {
-      const F z = preactivation(widen(packs[0][lane]) - of_lane[lane].mean, of_lane[lane]);
-      values[lane] = clamp.apply(z + widen(packs[1][lane]));
-    }
-    store(y, spot, narrow<T>(values));
-  }
-};
-
 // Turns a channel's shifted sums into its moments.
 template <class T>
 struct BatchMoments {
@@ -100,62 +76,99 @@ struct BatchMoments {
 
   LRN_BN_DEVICE Moments of(int64_t channel, const Sums& sums) const {
     if (count == 0) return {0, 0, 0};
-    return moments_from_shifted_sums(count, shift.of(channel), sums.first, sums.second);
+    return moments_from_shifted_sums<Compute<T>>(count, shift.of(channel), sums.first, sums.second);
   }
 };
 
 template <class T>
-struct WriteMoments {
+struct FinishMoments {
   BatchMoments<T> moments;
   MomentsArgs args;
 
-  LRN_BN_DEVICE void operator()(int64_t channel, const Sums& sums) const {
+  LRN_BN_DEVICE void operator()(int64_t channel, const Sums& sums, bool) const {
     write_moments(args.row, args.extent.channels, channel, moments.of(channel, sums));
   }
 };
 
 template <class T>
-struct WriteNormalizer {
+struct FinishStatistics {
   BatchMoments<T> moments;
   BatchNormArgs args;
-  Normalizer<Compute<T>>* normalizers;
 
-  LRN_BN_DEVICE void operator()(int64_t channel, const Sums& sums) const {
-    normalizers[channel] = finish_statistics<Compute<T>>(args, channel, moments.of(channel, sums));
+  LRN_BN_DEVICE Normalizer<Compute<T>> operator()(int64_t channel, const Sums& sums,
+                                                  bool writes) const {
+    return finish_statistics<Compute<T>>(args, channel, moments.of(channel, sums), writes);
   }
 };
 
-// Reduces x over `extent`, which may be empty, and hands each channel's moments to a Finish.
-template <template <class> class Finish, class T, class... Rest>
-void reduce_batch(const void* x, const Extent& extent, Context& context, const Rest&... rest) {
+template <class T>
+struct NormalizePass {
+  using F = Compute<T>;
+  using Coefficients = Normalizer<F>;
+  static constexpr int kInFlight = 4;
+  static constexpr Summing kSumming = Summing::kNone;
+
+  Inputs<T, 2> inputs;  // x, side input
+  Activator<F> activator;
+  T* y;
+  FinishStatistics<T> coefficients;
+
+  template <class Normalizers>
+  LRN_BN_DEVICE void visit(const Spot& spot, const Pack<T> (&packs)[2], const Normalizers& of_lane,
+                           LaneSums<T>&) const {
+    const auto& [x, side_input] = packs;
+    F values[kPackSize<T>];
+#pragma unroll
+    for (int lane = 0; lane < kPackSize<T>; ++lane) {
+      const F z = preactivation(widen(x[lane]) - of_lane[lane].mean, of_lane[lane]);
+      values[lane] = z + widen(side_input[lane]);
+    }
+    activator.apply(values);
+    store(y, spot, narrow<T>(values));
+  }
+};
+
+// Sums x over `extent`, which may be empty.
+template <class T>
+std::pair<Partials<Compute<T>>, BatchMoments<T>> sum_batch(const void* x, const Extent& extent,
+                                                           Context& context) {
   const Shift<T> shift(x, extent);
   const ShiftedSumsPass<T> pass = {make_inputs<T>(extent.size(), x), shift};
-  const BatchMoments<T> moments = {shift, static_cast<double>(extent.values_per_channel())};
-  finish_channels(sweep(extent, pass, Sweep::kSumming, context), Finish<T>{moments, rest...},
-                  context);
+  return {sweep(extent, pass, Sweep::kSumming, no_partials<Compute<T>>(extent.channels), context),
+          {shift, static_cast<double>(extent.values_per_channel())}};
+}
+
+template <class T>
+void forward(const BatchNormArgs& args, Context& context) {
+  const Extent& extent = args.extent;
+  const bool reduces = args.statistics == Statistics::kOfBatch;
+  const auto [partials, moments] =
+      sum_batch<T>(args.x, reduces ? extent : Extent{0, extent.channels, 1}, context);
+  const FinishStatistics<T> finish = {moments, args};
+  if (args.y == nullptr || extent.size() == 0) return finish_channels(partials, finish, context);
+  const NormalizePass<T> pass = {make_inputs<T>(extent.size(), args.x, args.side_input),
+                                 {args.activation, static_cast<Compute<T>>(args.negative_slope)},
+                                 static_cast<T*>(args.y),
+                                 finish};
+  sweep(extent, pass, Sweep::kBackwards, partials, context);
 }
 
 }  // namespace
+}  // namespace lrn_bn::cuda
+
+namespace lrn_bn::entries {
 
 void moments(const MomentsArgs& args, Context& context) {
   with_float_type(args.dtype, [&](auto element) {
-    reduce_batch<WriteMoments, decltype(element)>(args.x, args.extent, context, args);
+    using T = decltype(element);
+    const auto sums = cuda::sum_batch<T>(args.x, args.extent, context);
+    cuda::finish_channels(sums.first, cuda::FinishMoments<T>{sums.second, args}, context);
   });
 }
 
 void batch_norm(const BatchNormArgs& args, Context& context) {
-  with_float_type(args.dtype, [&](auto element) {
-    using T = decltype(element);
-    using F = Compute<T>;
-    const Extent& extent = args.extent;
-    auto* normalizers = scratch<Normalizer<F>>(context, extent.channels);
-    const Extent reduced =
-        args.statistics == Statistics::kOfBatch ? extent : Extent{0, extent.channels, 1};
-    reduce_batch<WriteNormalizer, T>(args.x, reduced, context, args, normalizers);
-    const NormalizePass<T> pass = {make_inputs<T>(extent.size(), args.x, args.side_input),
-                                   static_cast<T*>(args.y), normalizers, Clamp<F>(args.activation)};
-    sweep(extent, pass, Sweep::kBackwards, context);
-  });
+  with_float_type(args.dtype,
+                  [&](auto element) { cuda::forward<decltype(element)>(args, context); });
 }
 
-}  // namespace lrn_bn::cuda
+}  // namespace lrn_bn::entries

@@ -16,10 +16,12 @@ namespace lrn_bn::cuda {
 constexpr int kWarp = 32;
 constexpr unsigned kWholeWarp = 0xffffffffu;
 constexpr int kBlock = 256;
-// Grids are sized for an H100 on every GPU, so that the order of a sum depends on the shape alone.
-constexpr int kMultiprocessors = 132;
 // What a block may have without opting in to more.
 constexpr size_t kSharedBytesLimit = 48 * 1024;
+
+// Of the current device. Grids are sized by it, so the order of a sum differs between models of
+// GPU.
+int multiprocessors();
 
 extern __shared__ __align__(16) unsigned char shared_bytes[];
 

@@ -1,5 +1,4 @@
 // Chooses among the LRN kernels. Each direction is one launch.
-#include "cuda/entries.h"
 #include "cuda/lrn_columns.cuh"
 #include "cuda/lrn_general.cuh"
 #include "cuda/lrn_rows.cuh"
@@ -16,33 +15,37 @@ bool has_short_columns(const Extent& extent) {
   return extent.channels <= 1 << 30 && (extent.channels + 64) * extent.inner <= INT32_MAX;
 }
 
-template <int kRadius, bool kGrad, class T>
+template <int kRadius, LrnInputs kInputs, class T>
 void launch_narrow_lrn(const LrnJob<T>& job, Context& context) {
   if (job.extent.inner == 1) {
-    launch_lrn_rows<kRadius, kGrad>(job, context);
+    launch_lrn_rows<kRadius, kInputs>(job, context);
   } else {
-    launch_lrn_columns<kRadius, kGrad>(job, context);
+    launch_lrn_columns<kRadius, kInputs>(job, context);
   }
 }
 
-template <bool kGrad, class Args>
+template <LrnInputs kInputs, class Args>
 void launch_lrn(const Args& args, const void* dy, const void* y, void* output, Context& context) {
   with_float_type(args.dtype, [&](auto element) {
     using T = decltype(element);
     const LrnParameters& parameters = args.parameters;
-    const LrnJob<T> job = {args.extent,
-                           parameters.before,
-                           parameters.after,
-                           LrnMath<T>(parameters),
-                           static_cast<const T*>(args.x),
-                           static_cast<const T*>(dy),
-                           static_cast<const T*>(y),
-                           static_cast<T*>(output)};
+    const auto job_in = [&](auto compute) -> LrnJob<T, decltype(compute)> {
+      return {args.extent,
+              parameters.before,
+              parameters.after,
+              LrnMath<T, decltype(compute)>(parameters),
+              static_cast<const T*>(args.x),
+              static_cast<const T*>(dy),
+              static_cast<const T*>(y),
+              static_cast<T*>(output)};
+    };
+    if (needs_double(parameters)) return launch_general_lrn(job_in(double{}), context);
+    const LrnJob<T> job = job_in(Compute<T>{});
     if constexpr (!std::is_same_v<T, double>) {
       if (allows_quick_power(parameters) && has_short_columns(args.extent)) {
         const int64_t radius = larger(job.before, job.after);
-        if (radius <= kSmallRadius) return launch_narrow_lrn<kSmallRadius, kGrad>(job, context);
-        if (radius <= kMediumRadius) return launch_narrow_lrn<kMediumRadius, kGrad>(job, context);
+        if (radius <= kSmallRadius) return launch_narrow_lrn<kSmallRadius, kInputs>(job, context);
+        if (radius <= kMediumRadius) return launch_narrow_lrn<kMediumRadius, kInputs>(job, context);
       }
     }
     launch_general_lrn(job, context);
@@ -50,13 +53,20 @@ void launch_lrn(const Args& args, const void* dy, const void* y, void* output, C
 }
 
 }  // namespace
+}  // namespace lrn_bn::cuda
+
+namespace lrn_bn::entries {
+
+using namespace cuda;
 
 void lrn(const LrnArgs& args, Context& context) {
-  launch_lrn<false>(args, nullptr, nullptr, args.y, context);
+  launch_lrn<LrnInputs::kX>(args, nullptr, nullptr, args.y, context);
 }
 
 void lrn_grad(const LrnGradArgs& args, Context& context) {
-  launch_lrn<true>(args, args.dy, args.y, args.dx, context);
+  if (args.y == nullptr)
+    return launch_lrn<LrnInputs::kXDy>(args, args.dy, nullptr, args.dx, context);
+  launch_lrn<LrnInputs::kXDyY>(args, args.dy, args.y, args.dx, context);
 }
 
-}  // namespace lrn_bn::cuda
+}  // namespace lrn_bn::entries

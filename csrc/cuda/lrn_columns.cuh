@@ -11,8 +11,9 @@ namespace lrn_bn::cuda {
 
 constexpr int kColumnBlock = 128;
 
-template <class T, int kPixels, int kRadius, bool kGrad>
+template <class T, int kPixels, int kRadius, LrnInputs kInputs>
 struct ColumnTiling {
+  static constexpr bool kGrad = kInputs != LrnInputs::kX;
   // How far the output trails the x just read.
   static constexpr int kLag = kGrad ? 2 * kRadius : kRadius;
   // Channels loaded at a time.
@@ -54,15 +55,16 @@ struct ColumnState {
 
   // Takes x of channel c, and dy and y of c - kRadius. Returns y of c - kRadius, or dx of
   // c - 2 kRadius.
-  template <bool kGrad, class T>
+  template <LrnInputs kInputs, class T>
   LRN_BN_DEVICE float advance(const LrnJob<T>& job, float next_x, float dy, float y) {
     const int before = job.before, after = job.after;
     x.push(next_x);
     const float norm = job.math.norm(x.template window_sum<true>(before, after));
     const float power = job.math.quick_power(norm);
-    if constexpr (kGrad) {
+    if constexpr (kInputs != LrnInputs::kX) {
       direct.push(dy * power);
-      spread.push(job.times_output(dy, y, x.values[kRadius], power) * approximate_reciprocal(norm));
+      const float product = kInputs == LrnInputs::kXDyY ? dy * y : dy * power * x.values[kRadius];
+      spread.push(product * approximate_reciprocal(norm));
       return job.math.dx(direct.values[0], x.values[0],
                          spread.template window_sum<false>(after, before));
     } else {
@@ -95,11 +97,12 @@ LRN_BN_DEVICE void load_channels(const T* column, int inner, int first, int end,
 }
 
 // Within a column, channels are known by their 32-bit offsets, which keeps addressing cheap.
-template <class T, int kPixels, int kRadius, bool kGrad>
+template <class T, int kPixels, int kRadius, LrnInputs kInputs>
 __global__ void __launch_bounds__(kColumnBlock, kPixels == 1 && kRadius <= 2 ? 8 : 4)
     lrn_columns_kernel(LrnJob<T> job, int segments, int segment_length) {
-  using Tiling = ColumnTiling<T, kPixels, kRadius, kGrad>;
+  using Tiling = ColumnTiling<T, kPixels, kRadius, kInputs>;
   constexpr int kBatch = Tiling::kBatch;
+  constexpr bool kGrad = Tiling::kGrad, kReadsY = kInputs == LrnInputs::kXDyY;
   const int64_t pixel = (int64_t{blockIdx.x / segments} * kColumnBlock + threadIdx.x) * kPixels;
   if (pixel >= job.extent.values_per_channel()) return;
   const int64_t column = pixel_offset(job.extent, pixel);
@@ -112,7 +115,7 @@ __global__ void __launch_bounds__(kColumnBlock, kPixels == 1 && kRadius <= 2 ? 8
   const int dy_end = smaller(end + radius, channels * inner);
   const T* const x_column = opaque(job.x + column);
   const T* const dy_column = kGrad ? opaque(job.dy + column) : nullptr;
-  const T* const y_column = kGrad ? opaque((job.y != nullptr ? job.y : job.x) + column) : nullptr;
+  const T* const y_column = kReadsY ? opaque(job.y + column) : nullptr;
   T* const output = opaque(job.output + column + begin);
   ColumnState<kRadius> states[kPixels] = {};
 #pragma unroll 1
@@ -121,15 +124,15 @@ __global__ void __launch_bounds__(kColumnBlock, kPixels == 1 && kRadius <= 2 ? 8
     load_channels(x_column, inner, first, x_end, x);
     if constexpr (kGrad) {
       load_channels(dy_column, inner, first - radius, dy_end, dy);
-      if (job.y != nullptr) load_channels(y_column, inner, first - radius, dy_end, y);
+      if constexpr (kReadsY) load_channels(y_column, inner, first - radius, dy_end, y);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       float results[kPixels];
 #pragma unroll
       for (int p = 0; p < kPixels; ++p) {
-        results[p] =
-            states[p].template advance<kGrad>(job, widen(x[i][p]), widen(dy[i][p]), widen(y[i][p]));
+        results[p] = states[p].template advance<kInputs>(job, widen(x[i][p]), widen(dy[i][p]),
+                                                         widen(y[i][p]));
       }
       const unsigned offset = first - lag - begin + i * inner;
       if (offset < static_cast<unsigned>(end - begin))
@@ -138,27 +141,27 @@ __global__ void __launch_bounds__(kColumnBlock, kPixels == 1 && kRadius <= 2 ? 8
   }
 }
 
-template <int kPixels, int kRadius, bool kGrad, class T>
+template <int kPixels, int kRadius, LrnInputs kInputs, class T>
 void launch_column_segments(const LrnJob<T>& job, Context& context) {
-  using Tiling = ColumnTiling<T, kPixels, kRadius, kGrad>;
+  using Tiling = ColumnTiling<T, kPixels, kRadius, kInputs>;
   constexpr int64_t kOverlap = 2 * Tiling::kLag;
-  constexpr int64_t kFullGrid = 8 * kMultiprocessors;
+  const int64_t full_grid = 8 * multiprocessors();
   const int64_t channels = job.extent.channels;
   const int64_t blocks = ceil_div(job.extent.values_per_channel(), kColumnBlock * kPixels);
   // Segments read their ends twice. Long ones even out the last wave; short ones are worth it
   // only to fill the first.
   const int64_t wanted =
-      larger(smaller(ceil_div(6 * kFullGrid, blocks), channels / (12 * kOverlap)),
-             smaller(ceil_div(kFullGrid, blocks), channels / (2 * kOverlap)));
+      larger(smaller(ceil_div(6 * full_grid, blocks), channels / (12 * kOverlap)),
+             smaller(ceil_div(full_grid, blocks), channels / (2 * kOverlap)));
   const int64_t length =
       round_up(ceil_div(channels, larger<int64_t>(wanted, 1)) + kOverlap, Tiling::kBatch) -
       kOverlap;
   const int segments = static_cast<int>(ceil_div(channels, length));
-  launch(lrn_columns_kernel<T, kPixels, kRadius, kGrad>, {blocks * segments, kColumnBlock}, context,
-         job, segments, static_cast<int>(length));
+  launch(lrn_columns_kernel<T, kPixels, kRadius, kInputs>, {blocks * segments, kColumnBlock},
+         context, job, segments, static_cast<int>(length));
 }
 
-template <int kRadius, bool kGrad, class T>
+template <int kRadius, LrnInputs kInputs, class T>
 void launch_lrn_columns(const LrnJob<T>& job, Context& context) {
   // The windows of more pixels, or of a larger radius, would not fit in registers.
   if constexpr (kRadius <= 2) {
@@ -166,10 +169,10 @@ void launch_lrn_columns(const LrnJob<T>& job, Context& context) {
     const auto aligned = [](const T* data) { return is_aligned(data, kPixels * sizeof(T)); };
     if (job.extent.inner % kPixels == 0 && aligned(job.x) && aligned(job.dy) && aligned(job.y) &&
         aligned(job.output)) {
-      return launch_column_segments<kPixels, kRadius, kGrad>(job, context);
+      return launch_column_segments<kPixels, kRadius, kInputs>(job, context);
     }
   }
-  launch_column_segments<1, kRadius, kGrad>(job, context);
+  launch_column_segments<1, kRadius, kInputs>(job, context);
 }
 
 }  // namespace lrn_bn::cuda

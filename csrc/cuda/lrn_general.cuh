@@ -16,8 +16,8 @@ struct GeneralLrnPlan {
   F* scratch;
 };
 
-template <class T, class Index, class F = Compute<T>>
-LRN_BN_DEVICE void lrn_of_pixel(const LrnJob<T>& job, int64_t pixel, Team team,
+template <class T, class Index, class F>
+LRN_BN_DEVICE void lrn_of_pixel(const LrnJob<T, F>& job, int64_t pixel, Team team,
                                 Strided<F, Index> workspace) {
   const Index channels = job.extent.channels, before = job.before, after = job.after;
   const Strided<F, Index> results = workspace, terms = workspace.from(channels);
@@ -51,23 +51,23 @@ LRN_BN_DEVICE void lrn_of_pixel(const LrnJob<T>& job, int64_t pixel, Team team,
   for_each_channel(job.dy, job.y, [&](Index c, F x, F dy, F y) {
     const F norm = results[c], power = job.math.power(norm);
     if (job.dy == nullptr) {
-      job.output[at(c)] = narrow<T>(x * power);
+      job.output[at(c)] = narrow<T>(static_cast<Compute<T>>(x * power));
     } else {
       results[c] = dy * power;
-      terms[c] = job.times_output(dy, y, x, power) / norm;
+      terms[c] = (job.y != nullptr ? dy * y : results[c] * x) / norm;
     }
   });
   if (job.dy == nullptr) return;
   for_each_window(terms, channels, after, before, team, active, [&](Index c, F sum) {
     results[c] = job.math.dx(results[c], widen(job.x[at(c)]), sum);
   });
-  for (Index c = team.member; c < todo; c += team.size) job.output[at(c)] = narrow<T>(results[c]);
+  for (Index c = team.member; c < todo; c += team.size)
+    job.output[at(c)] = narrow<T>(static_cast<Compute<T>>(results[c]));
 }
 
-template <class T, bool kShared>
+template <class T, class F, bool kShared>
 __global__ void __launch_bounds__(kBlock, 2)
-    lrn_general_kernel(LrnJob<T> job, GeneralLrnPlan<Compute<T>> plan) {
-  using F = Compute<T>;
+    lrn_general_kernel(LrnJob<T, F> job, GeneralLrnPlan<F> plan) {
   using Index = std::conditional_t<kShared, int, int64_t>;
   const int pixels = plan.pixels_per_block, team_size = kBlock / pixels, thread = threadIdx.x;
   F* const space =
@@ -84,9 +84,8 @@ __global__ void __launch_bounds__(kBlock, 2)
   }
 }
 
-template <class T>
-void launch_general_lrn(const LrnJob<T>& job, Context& context) {
-  using F = Compute<T>;
+template <class T, class F>
+void launch_general_lrn(const LrnJob<T, F>& job, Context& context) {
   constexpr int64_t kScratchBytes = 32 << 20;
   const int64_t pixels = job.extent.values_per_channel();
   // Odd, to spread the pixels of channels-last data over the banks.
@@ -103,12 +102,12 @@ void launch_general_lrn(const LrnJob<T>& job, Context& context) {
   GeneralLrnPlan<F> plan = {per_block, pixel_space, nullptr};
   int64_t blocks = smaller<int64_t>(ceil_div(pixels, per_block), INT32_MAX);
   if (shared) {
-    return launch(lrn_general_kernel<T, true>, {blocks, kBlock, static_cast<size_t>(block_bytes)},
-                  context, job, plan);
+    return launch(lrn_general_kernel<T, F, true>,
+                  {blocks, kBlock, static_cast<size_t>(block_bytes)}, context, job, plan);
   }
   blocks = smaller(blocks, ceil_div(kScratchBytes, block_bytes));
   plan.scratch = scratch<F>(context, blocks * per_block * pixel_space);
-  launch(lrn_general_kernel<T, false>, {blocks}, context, job, plan);
+  launch(lrn_general_kernel<T, F, false>, {blocks}, context, job, plan);
 }
 
 }  // namespace lrn_bn::cuda

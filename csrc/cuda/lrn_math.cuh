@@ -21,16 +21,17 @@ inline bool allows_quick_power(const LrnParameters& p) {
          std::pow(p.bias, -p.beta) < 1e30;
 }
 
+// Whether N can be so small that float loses its digits.
+inline bool needs_double(const LrnParameters& p) { return !(p.bias > 1e-30); }
+
 // Not inlined, as it is long and rarely needed.
 static __device__ __attribute__((noinline)) double slow_power(double base, double exponent) {
   return pow(base, exponent);
 }
 
-template <class T>
+template <class T, class F = Compute<T>>
 class LrnMath {
  public:
-  using F = Compute<T>;
-
   explicit LrnMath(const LrnParameters& p)
       : bias_(p.bias),
         alpha_(p.alpha),
@@ -56,8 +57,9 @@ class LrnMath {
   }
 
   LRN_BN_DEVICE F power(F norm) const {
-    if constexpr (std::is_same_v<F, float>) {
-      if (moderate_ && norm > 0x1p-60f && norm < 0x1p60f) return quick_power(norm);
+    if constexpr (!std::is_same_v<T, double>) {
+      const bool is_ordinary = moderate_ && norm > 0x1p-60f && norm < 0x1p60f;
+      if (is_ordinary) return quick_power(static_cast<float>(norm));
     }
     return static_cast<F>(slow_power(norm, exponent_));
   }
@@ -77,23 +79,20 @@ class LrnMath {
   bool moderate_;
 };
 
+// Which tensors a narrow kernel reads.
+enum class LrnInputs { kX = 1, kXDy = 2, kXDyY = 3 };
+
 // The forward pass has no dy and no y; the gradient may have no y.
-template <class T>
+template <class T, class F = Compute<T>>
 struct LrnJob {
   Extent extent;
   int64_t before;
   int64_t after;
-  LrnMath<T> math;
+  LrnMath<T, F> math;
   const T* x;
   const T* dy;
   const T* y;
   T* output;
-
-  // dy * y. Without a tensor y, the output is x * power.
-  template <class F>
-  LRN_BN_DEVICE F times_output(F dy_value, F y_value, F x_value, F power) const {
-    return dy_value * (y != nullptr ? y_value : x_value * power);
-  }
 };
 
 // Where channel 0 of a pixel lies.

@@ -9,13 +9,14 @@
 
 namespace lrn_bn::cuda {
 
-template <class T, int kRadius, bool kGrad>
+template <class T, int kRadius, LrnInputs kInputs>
 struct RowTiling {
+  static constexpr bool kGrad = kInputs != LrnInputs::kX;
   static constexpr int kLanes = kPackSize<T>;
   static constexpr int kHaloThreads = ceil_div(kGrad ? 2 * kRadius : kRadius, kLanes);
   static constexpr int kTile = (kWarp - 2 * kHaloThreads) * kLanes;  // elements a warp writes
   static constexpr int kTilesPerWarp = kGrad ? 2 : 4;
-  static constexpr int kTensors = kGrad ? 3 : 1;
+  static constexpr int kTensors = static_cast<int>(kInputs);
 };
 
 // For each lane, the sum of `values` over its window. `channel` is that of lane 0.
@@ -79,9 +80,11 @@ LRN_BN_DEVICE Pack<T> lrn_of_pack(const LrnJob<T>& job, const Pack<T> (&packs)[k
     if constexpr (kTensors == 1) {
       results[lane] = x[lane] * power;
     } else {
-      const float dy = widen(packs[1][lane]), y = widen(packs[2][lane]);
+      const float dy = widen(packs[1][lane]);
       results[lane] = dy * power;
-      terms[lane] = job.times_output(dy, y, x[lane], power) * approximate_reciprocal(norm);
+      float product = results[lane] * x[lane];
+      if constexpr (kTensors == 3) product = dy * widen(packs[2][lane]);
+      terms[lane] = product * approximate_reciprocal(norm);
     }
   }
   if constexpr (kTensors > 1) {
@@ -94,10 +97,11 @@ LRN_BN_DEVICE Pack<T> lrn_of_pack(const LrnJob<T>& job, const Pack<T> (&packs)[k
   return narrow<T>(results);
 }
 
-template <class T, int kRadius, bool kGrad>
+template <class T, int kRadius, LrnInputs kInputs>
 __global__ void __launch_bounds__(kBlock, kRadius <= 2 ? 4 : 3)
-    lrn_rows_kernel(LrnJob<T> job, Inputs<T, kGrad ? 3 : 1> inputs, int channels_per_tile) {
-  using Tiling = RowTiling<T, kRadius, kGrad>;
+    lrn_rows_kernel(LrnJob<T> job, Inputs<T, static_cast<int>(kInputs)> inputs,
+                    int channels_per_tile) {
+  using Tiling = RowTiling<T, kRadius, kInputs>;
   constexpr int kTiles = Tiling::kTilesPerWarp, kHalo = Tiling::kHaloThreads;
   const int thread = threadIdx.x % kWarp, channels = job.extent.channels;
   const int64_t warp = int64_t{blockIdx.x} * (kBlock / kWarp) + threadIdx.x / kWarp;
@@ -120,17 +124,19 @@ __global__ void __launch_bounds__(kBlock, kRadius <= 2 ? 4 : 3)
   }
 }
 
-template <int kRadius, bool kGrad, class T>
+template <int kRadius, LrnInputs kInputs, class T>
 void launch_lrn_rows(const LrnJob<T>& job, Context& context) {
-  using Tiling = RowTiling<T, kRadius, kGrad>;
+  using Tiling = RowTiling<T, kRadius, kInputs>;
   const int64_t size = job.extent.size();
   Inputs<T, Tiling::kTensors> inputs;
-  if constexpr (kGrad) {
+  if constexpr (kInputs == LrnInputs::kXDyY) {
     inputs = make_inputs<T>(size, job.x, job.dy, job.y);
+  } else if constexpr (kInputs == LrnInputs::kXDy) {
+    inputs = make_inputs<T>(size, job.x, job.dy);
   } else {
     inputs = make_inputs<T>(size, job.x);
   }
-  launch(lrn_rows_kernel<T, kRadius, kGrad>,
+  launch(lrn_rows_kernel<T, kRadius, kInputs>,
          {ceil_div(size, kBlock / kWarp * Tiling::kTilesPerWarp * Tiling::kTile)}, context, job,
          inputs, static_cast<int>(Tiling::kTile % job.extent.channels));
 }

@@ -11,6 +11,7 @@ namespace lrn_bn::cuda {
 template <class T>
 class PlaneWalk {
  public:
+  using F = Compute<T>;
   static constexpr int kLanes = kPackSize<T>;
   static constexpr int kChannelsPerThread = 1;
   static constexpr bool kMasksLanes = true;
@@ -29,13 +30,12 @@ class PlaneWalk {
     Extent partials() const { return {schedule.splits, extent.channels, 1}; }
   };
 
-  static Plan plan(const Extent& extent, bool backwards) {
+  static Plan plan(const Extent& extent, Sweep kind) {
     const int64_t worst_lead = extent.inner % kLanes == 0 ? 0 : kLanes - 1;
     const int64_t slots = ceil_div(extent.inner + worst_lead, kLanes);
     const int64_t packs = extent.outer * slots;
     const int threads = smaller<int64_t>(round_up(ceil_div(packs, 4), kWarp), kBlock);
-    const Schedule schedule =
-        make_schedule(extent.channels, ceil_div(packs, threads), 8, backwards);
+    const Schedule schedule = make_schedule(extent.channels, ceil_div(packs, threads), 8, kind);
     const int64_t stride = schedule.step_stride() * threads;
     const int64_t slot_stride = (stride % slots + slots) % slots;
     const int64_t slice = extent.channels * extent.inner;
@@ -45,7 +45,7 @@ class PlaneWalk {
 
   template <class Coefficients>
   static constexpr size_t kCoefficientBytes = round_up(sizeof(Coefficients), 16);
-  static constexpr size_t kSumBytes = kBlockSumBytes;
+  static constexpr size_t kSumBytes = kTeamSumBytes<F>;
 
   LRN_BN_DEVICE explicit PlaneWalk(const Plan& plan) : plan_(plan) {
     const int64_t pack = plan.schedule.first_step() * blockDim.x + threadIdx.x;
@@ -70,21 +70,25 @@ class PlaneWalk {
 
   LRN_BN_DEVICE Spot next_assuming_whole() { return next(); }
 
+  // As in the column walk.
   template <class Coefficients, class Function>
-  LRN_BN_DEVICE void share(Coefficients* shared, Function compute,
+  LRN_BN_DEVICE void share(const Partials<F>& partials, Function compute, SumPair<F>* sum_space,
                            Coefficients (&mine)[kChannelsPerThread]) const {
-    if (threadIdx.x == 0) *shared = compute(plan_.schedule.tile());
+    Coefficients* const shared = shared_memory<Coefficients>();
+    finish_in_block(partials, plan_.schedule.tile(), 1, sum_space,
+                    [&](int64_t channel, const Sums& sums) {
+                      *shared = compute(channel, sums, plan_.schedule.split() == 0);
+                    });
     __syncthreads();
     mine[0] = *shared;
   }
 
-  template <class F>
-  LRN_BN_DEVICE void write_partials(const SumPair<F> (&sums)[kLanes], void* shared_space,
-                                    Sums* partials) const {
-    Sums total = {0, 0};
+  LRN_BN_DEVICE void write_partials(const SumPair<F> (&sums)[kLanes], SumPair<F>* shared,
+                                    SumPair<F>* partials) const {
+    Accumulator<F> lanes;
 #pragma unroll
-    for (int lane = 0; lane < kLanes; ++lane) total.add(sums[lane]);
-    total = block_sum(total, static_cast<Sums*>(shared_space));
+    for (int lane = 0; lane < kLanes; ++lane) lanes.add(sums[lane]);
+    const SumPair<F> total = block_sum(lanes.total(), shared);
     if (threadIdx.x == 0) partials[plan_.schedule.block()] = total;
   }
 

@@ -1,5 +1,4 @@
 // ReLU and its gradient.
-#include "cuda/entries.h"
 #include "cuda/pack.cuh"
 
 namespace lrn_bn::cuda {
@@ -70,6 +69,11 @@ void launch_relu(DType dtype, int64_t size, void* output, Context& context, Poin
 }
 
 }  // namespace
+}  // namespace lrn_bn::cuda
+
+namespace lrn_bn::entries {
+
+using namespace cuda;
 
 void relu(const ReluArgs& args, Context& context) {
   launch_relu(args.dtype, args.size, args.output, context, args.features);
@@ -79,4 +83,4 @@ void relu_grad(const ReluGradArgs& args, Context& context) {
   launch_relu(args.dtype, args.size, args.output, context, args.features, args.gradients);
 }
 
-}  // namespace lrn_bn::cuda
+}  // namespace lrn_bn::entries

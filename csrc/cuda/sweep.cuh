@@ -1,8 +1,9 @@
 // The one kernel behind every full-size pass of batch norm: a walk, and a Pass that has
 //   inputs                 the tensors to read
-//   Coefficients           what it needs to know of a channel, from coefficients(channel)
+//   Coefficients           what it needs to know of a channel, from coefficients(channel, sums,
+//                          writes), which is given the sums of the pass before
 //   kInFlight              packs of each input that a thread loads at a time
-//   kSums                  whether it can take sums
+//   kSumming               whether and how it takes sums
 //   visit(spot, packs, coefficients, sums)
 #pragma once
 
@@ -19,23 +20,43 @@ struct LaneCoefficients {
   LRN_BN_DEVICE const Coefficients& operator[](int lane) const { return values[lane % kCount]; }
 };
 
+enum class Summing {
+  kNone,
+  kPlain,
+  kCompensated  // for sums that will be subtracted from each other
+};
+
 template <class T>
 using LaneSums = SumPair<Compute<T>>[kPackSize<T>];
 
 template <class T, template <class> class Walk, template <class> class Pass>
 __global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
-    sweep_kernel(typename Walk<T>::Plan plan, Pass<T> pass, Sums* partials) {
+    sweep_kernel(typename Walk<T>::Plan plan, Pass<T> pass, Partials<Compute<T>> earlier,
+                 SumPair<Compute<T>>* partials) {
+  using F = Compute<T>;
   using Coefficients = typename Pass<T>::Coefficients;
   constexpr int kInFlight = Pass<T>::kInFlight;
   constexpr int kTensors = sizeof(pass.inputs.data) / sizeof(T*);
   Walk<T> walk(plan);
   LaneCoefficients<Coefficients, Walk<T>::kChannelsPerThread> coefficients;
-  walk.share(
-      shared_memory<Coefficients>(), [&](int64_t channel) { return pass.coefficients(channel); },
-      coefficients.values);
+  auto* sum_space = shared_memory<SumPair<F>>(Walk<T>::template kCoefficientBytes<Coefficients>);
+  if constexpr (Pass<T>::kSumming != Summing::kNone) earlier.data = nullptr;
+  const auto compute = [&](int64_t channel, const Sums& sums, bool writes) {
+    return pass.coefficients(channel, sums, writes);
+  };
+  walk.share(earlier, compute, sum_space, coefficients.values);
   LaneSums<T> sums = {};
+  Accumulator<F> totals[kPackSize<T>];
+  const auto carry_over = [&] {
+#pragma unroll
+    for (int lane = 0; lane < kPackSize<T>; ++lane) {
+      totals[lane].add(sums[lane]);
+      sums[lane] = {0, 0};
+    }
+  };
 #pragma unroll 1
   for (int step = 0; step < plan.schedule.steps; step += kInFlight) {
+    if constexpr (Pass<T>::kSumming == Summing::kCompensated) carry_over();
     const auto start = walk.position;
     Spot spots[kInFlight];
 #pragma unroll
@@ -68,42 +89,41 @@ __global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
       for (int i = 0; i < kFewer; ++i) pass.visit(fewer[i], fewer_packs[i], coefficients, sums);
     }
   }
-  if constexpr (Pass<T>::kSums) {
-    if (partials == nullptr) return;
-    walk.write_partials(
-        sums, shared_memory<unsigned char>(Walk<T>::template kCoefficientBytes<Coefficients>),
-        partials);
+  if constexpr (Pass<T>::kSumming == Summing::kCompensated) {
+    carry_over();
+#pragma unroll
+    for (int lane = 0; lane < kPackSize<T>; ++lane) sums[lane] = totals[lane].total();
+  }
+  if constexpr (Pass<T>::kSumming != Summing::kNone) {
+    if (partials != nullptr) walk.write_partials(sums, sum_space, partials);
   }
 }
 
-enum class Sweep {
-  kSumming,   // a first pass that returns partial sums
-  kForwards,  // a pass on its own
-  kBackwards  // a second pass
-};
-
-template <template <class> class Walk, class T, template <class> class Pass>
-Partials launch_sweep(const Extent& extent, const Pass<T>& pass, Sweep kind, Context& context) {
-  const auto plan = Walk<T>::plan(extent, kind == Sweep::kBackwards);
-  Partials partials = no_partials(extent.channels);
+template <template <class> class Walk, class T, template <class> class Pass, class F>
+Partials<F> launch_sweep(const Extent& extent, const Pass<T>& pass, Sweep kind,
+                         const Partials<F>& earlier, Context& context) {
+  const auto plan = Walk<T>::plan(extent, kind);
+  Partials<F> partials = no_partials<F>(extent.channels);
   size_t shared = Walk<T>::template kCoefficientBytes<typename Pass<T>::Coefficients>;
   if (kind == Sweep::kSumming) {
-    partials = {scratch<Sums>(context, plan.partials().size()), plan.partials()};
-    shared += Walk<T>::kSumBytes;
+    partials = {scratch<SumPair<F>>(context, plan.partials().size()), plan.partials()};
   }
+  shared += kind == Sweep::kSumming ? Walk<T>::kSumBytes : kTeamSumBytes<F>;
   launch(sweep_kernel<T, Walk, Pass>, {plan.schedule.blocks(), plan.threads(), shared}, context,
-         plan, pass, partials.data);
+         plan, pass, earlier, partials.data);
   return partials;
 }
 
-template <class T, template <class> class Pass>
-Partials sweep(const Extent& extent, const Pass<T>& pass, Sweep kind, Context& context) {
-  if (extent.size() == 0) return no_partials(extent.channels);
+// Launches nothing for an empty tensor.
+template <class T, template <class> class Pass, class F>
+Partials<F> sweep(const Extent& extent, const Pass<T>& pass, Sweep kind, const Partials<F>& earlier,
+                  Context& context) {
+  if (extent.size() == 0) return no_partials<F>(extent.channels);
   // Small planes would waste a plane walk's lanes and split its sectors between blocks, but a
   // column walk needs enough rows to outweigh the partial sums that it writes for each column.
   const bool large_planes = extent.inner >= 256 || (extent.inner >= 32 && extent.outer < 64);
-  return large_planes ? launch_sweep<PlaneWalk>(extent, pass, kind, context)
-                      : launch_sweep<ColumnWalk>(extent, pass, kind, context);
+  return large_planes ? launch_sweep<PlaneWalk>(extent, pass, kind, earlier, context)
+                      : launch_sweep<ColumnWalk>(extent, pass, kind, earlier, context);
 }
 
 }  // namespace lrn_bn::cuda

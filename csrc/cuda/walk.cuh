@@ -14,7 +14,14 @@ namespace lrn_bn::cuda {
 
 // The batch norm kernels are compiled for two blocks a multiprocessor, with deep loads.
 constexpr int kSweepBlocksPerMultiprocessor = 2;
-constexpr int64_t kWave = kSweepBlocksPerMultiprocessor * kMultiprocessors;
+
+inline int64_t wave_of_blocks() { return kSweepBlocksPerMultiprocessor * multiprocessors(); }
+
+enum class Sweep {
+  kSumming,   // a first pass that returns partial sums
+  kForwards,  // a pass on its own
+  kBackwards  // a second pass
+};
 
 struct Schedule {
   int64_t tiles;
@@ -36,15 +43,18 @@ struct Schedule {
 };
 
 // Aims at one full wave of blocks, and at up to `waves` where each block keeps enough to do.
-inline Schedule make_schedule(int64_t tiles, int64_t steps_per_tile, int waves, bool backwards) {
+inline Schedule make_schedule(int64_t tiles, int64_t steps_per_tile, int waves, Sweep kind) {
   constexpr int64_t kFewestSteps = 4;       // one batch of loads
   constexpr int64_t kWorthwhileSteps = 32;  // hides a block's start and end
   constexpr int64_t kMostSteps = 256;       // bounds the rounding error of a float sum
-  int64_t splits = larger(smaller(kWave / tiles, steps_per_tile / kFewestSteps),
-                          smaller(waves * kWave / tiles, steps_per_tile / kWorthwhileSteps));
+  const int64_t wave = wave_of_blocks();
+  int64_t splits = larger(smaller(wave / tiles, steps_per_tile / kFewestSteps),
+                          smaller(waves * wave / tiles, steps_per_tile / kWorthwhileSteps));
   splits = larger<int64_t>(splits, 1);
-  splits *= ceil_div(steps_per_tile, splits * kMostSteps);
-  return {tiles, splits, static_cast<int>(ceil_div(steps_per_tile, splits)), backwards};
+  // Only a sum needs short walks, but the count of steps must fit an int.
+  splits *= ceil_div(steps_per_tile, splits * (kind == Sweep::kSumming ? kMostSteps : 1 << 24));
+  return {tiles, splits, static_cast<int>(ceil_div(steps_per_tile, splits)),
+          kind == Sweep::kBackwards};
 }
 
 }  // namespace lrn_bn::cuda

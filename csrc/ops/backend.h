@@ -13,6 +13,9 @@ const Kernels& kernels();
 // The stream that torch is using on this device; null on the CPU.
 void* current_stream(int32_t device_index);
 
+// See Context::prefetches.
+bool prefetches();
+
 // Called on each freshly allocated output before anything is written to it.
 void prepare_output(void* data, size_t bytes);
 

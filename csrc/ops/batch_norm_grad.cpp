@@ -15,34 +15,41 @@ class GradOp {
  public:
   GradOp(GradPhases phases, const Tensor& dy, const Tensor& x, const OptionalTensor& scale,
          const Tensor& mean, const Tensor& variance, double epsilon, int64_t channel_dim,
-         const OptionalTensor& offset, int64_t activation, const OptionalTensor& y)
+         const OptionalTensor& offset, int64_t activation, double negative_slope,
+         const OptionalTensor& y = {}, const OptionalTensor& side_input = {})
       : checks("fused_batch_norm_grad", "x", x, channel_dim) {
     checks.like_main("y_backprop", dy);
     checks.like_main("y", y);
+    checks.like_main("side_input", side_input);
+    checks.channels_fit_in_memory();
     args.dtype = checks.dtype();
     args.phases = phases;
     args.scale = checks.channel_vector("scale", scale);
     args.offset = checks.channel_vector("offset", offset);
-    args.mean = checks.channel_vector("reserve_space_1", mean);
-    args.variance = checks.channel_vector("reserve_space_2", variance);
+    args.mean = checks.reserve("reserve_space_1", mean);
+    args.variance = checks.reserve("reserve_space_2", variance);
     args.epsilon = checks.epsilon(epsilon);
     args.activation = checks.activation(activation);
-    if (y && args.activation == Activation::kNone) {
-      checks.fail("y is only accepted with an activation, but activation is 0");
+    args.negative_slope = checks.finite("negative_slope", negative_slope);
+    if (y && (side_input || !is_mask(args.activation))) {
+      checks.fail("y is only accepted with an activation of 1 or 2, and in place of side_input");
     }
     scale_grad_dtype_ = scale ? args.scale.dtype : statistics_dtype(args.dtype);
     offset_grad_dtype_ = offset ? args.offset.dtype : scale_grad_dtype_;
-    masks_by_y_ = y.has_value();
+    has_side_ = y || side_input;
 
     call_.emplace(x, args.dtype);
     args.extent = call_->extent(checks.channel_dim());
     args.x = call_->main_data();
     args.dy = call_->input(dy);
     args.y = call_->input(y);
+    args.side_input = call_->input(side_input);
   }
 
   Tensor dx() { return full_size(args.dx); }
-  Tensor dz() { return masks_by_y_ ? full_size(args.dz) : call_->vector_output(0, args.dtype); }
+  Tensor dz(bool wanted = true) {
+    return has_side_ && wanted ? full_size(args.dz) : call_->vector_output(0, args.dtype);
+  }
   Tensor scale_grad() { return parameter_grad(args.scale_grad, scale_grad_dtype_); }
   Tensor offset_grad() { return parameter_grad(args.offset_grad, offset_grad_dtype_); }
 
@@ -78,7 +85,7 @@ class GradOp {
   std::optional<Call> call_;
   DType scale_grad_dtype_;
   DType offset_grad_dtype_;
-  bool masks_by_y_;
+  bool has_side_;
 };
 
 GradPhases local_phases(bool is_training, bool parameter_grads) {
@@ -89,37 +96,39 @@ GradPhases local_phases(bool is_training, bool parameter_grads) {
 std::tuple<Tensor, Tensor, Tensor> fused_batch_norm_grad(
     const Tensor& dy, const Tensor& x, const OptionalTensor& scale, const Tensor& mean,
     const Tensor& variance, double epsilon, int64_t channel_dim, bool is_training,
-    const OptionalTensor& offset, int64_t activation) {
+    const OptionalTensor& offset, int64_t activation, double negative_slope) {
   GradOp op(local_phases(is_training, true), dy, x, scale, mean, variance, epsilon, channel_dim,
-            offset, activation, std::nullopt);
+            offset, activation, negative_slope);
   return op.run(op.dx(), op.scale_grad(), op.offset_grad());
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> fused_batch_norm_grad_with_choices(
     const Tensor& dy, const Tensor& x, const OptionalTensor& scale, const Tensor& mean,
     const Tensor& variance, double epsilon, int64_t channel_dim, bool is_training,
-    const OptionalTensor& offset, int64_t activation, const OptionalTensor& y,
-    bool parameter_grads) {
+    const OptionalTensor& offset, int64_t activation, const OptionalTensor& y, bool parameter_grads,
+    double negative_slope, const OptionalTensor& side_input, bool side_grad) {
   GradOp op(local_phases(is_training, parameter_grads), dy, x, scale, mean, variance, epsilon,
-            channel_dim, offset, activation, y);
-  return op.run(op.dx(), op.scale_grad(), op.offset_grad(), op.dz());
+            channel_dim, offset, activation, negative_slope, y, side_input);
+  return op.run(op.dx(), op.scale_grad(), op.offset_grad(), op.dz(side_grad));
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> batch_norm_grad_sums(
     const Tensor& dy, const Tensor& x, const OptionalTensor& scale, const Tensor& mean,
     const Tensor& variance, double epsilon, int64_t channel_dim, const OptionalTensor& offset,
-    int64_t activation, const OptionalTensor& y) {
+    int64_t activation, const OptionalTensor& y, double negative_slope,
+    const OptionalTensor& side_input) {
   GradOp op(GradPhases::kSumsOnly, dy, x, scale, mean, variance, epsilon, channel_dim, offset,
-            activation, y);
+            activation, negative_slope, y, side_input);
   return op.run(op.sums(), op.scale_grad(), op.offset_grad(), op.dz());
 }
 
 Tensor batch_norm_grad_apply(const Tensor& dy, const Tensor& x, const OptionalTensor& scale,
                              const Tensor& mean, const Tensor& variance, double epsilon,
                              int64_t channel_dim, const OptionalTensor& offset, int64_t activation,
-                             const Tensor& gathered_sums, const Tensor& total_count) {
+                             const Tensor& gathered_sums, const Tensor& total_count,
+                             double negative_slope, const OptionalTensor& side_input) {
   GradOp op(GradPhases::kApplyGathered, dy, x, scale, mean, variance, epsilon, channel_dim, offset,
-            activation, std::nullopt);
+            activation, negative_slope, std::nullopt, side_input);
   op.args.gathered_sums =
       op.checks.gathered_rows("gathered_sums", gathered_sums, 2 * op.checks.channels());
   op.args.ranks = gathered_sums.size(0);

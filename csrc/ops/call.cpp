@@ -43,7 +43,7 @@ Call::Call(const Tensor& main, DType dtype)
   try {
     dense_ = torch::stable::empty_like(main);
   } catch (const std::runtime_error&) {
-    throw_out_of_memory(main.numel() * element_size(dtype));
+    throw_failed_allocation(main.numel() * element_size(dtype));
   }
   copy(dense_, main);
 }
@@ -85,20 +85,23 @@ Tensor Call::allocate(int64_t rank, const int64_t* sizes, const int64_t* strides
                                device_.index, &handle)) {
     size_t bytes = element_size(dtype);
     for (int64_t axis = 0; axis < rank; ++axis) bytes *= sizes[axis];
-    throw_out_of_memory(bytes);
+    throw_failed_allocation(bytes);
   }
   return Tensor(handle);
 }
 
 // The stable ABI drops the allocator's own exception. Python turns the CUDA text back into
 // torch.OutOfMemoryError, and batch-size finders look for these very words.
-void Call::throw_out_of_memory(size_t bytes) const {
+void Call::throw_failed_allocation(size_t bytes) const {
   const std::string amount = "torch_lrn_bn tried to allocate " + std::to_string(bytes) + " bytes";
+  if (const char* fault = backend::kernels().device_fault()) {
+    throw std::runtime_error("CUDA error: " + std::string(fault) +
+                             ". It comes from earlier work, and showed when " + amount);
+  }
   if (dense_.is_cpu()) {
     throw std::runtime_error("DefaultCPUAllocator: can't allocate memory: " + amount);
   }
-  throw std::runtime_error("CUDA out of memory. " + amount + " on " + device_name(dense_) +
-                           " (an earlier CUDA error can also make an allocation fail)");
+  throw std::runtime_error("CUDA out of memory. " + amount + " on " + device_name(dense_));
 }
 
 void* Call::scratch(size_t bytes) {
@@ -109,6 +112,8 @@ void* Call::scratch(size_t bytes) {
 void* Call::stream() const { return backend::current_stream(device_.index); }
 
 int Call::threads() const { return static_cast<int>(torch::stable::get_num_threads()); }
+
+bool Call::prefetches() const { return backend::prefetches(); }
 
 void Call::parallel_for(int64_t count, int64_t grain, Task task, void* closure) const {
   TORCH_ERROR_CODE_CHECK(torch_parallel_for(0, count, grain, task, closure));

@@ -31,11 +31,12 @@ class Call final : public Context {
   void* scratch(size_t bytes) override;
   void* stream() const override;
   int threads() const override;
+  bool prefetches() const override;
   void parallel_for(int64_t count, int64_t grain, Task task, void* closure) const override;
 
  private:
   Tensor allocate(int64_t rank, const int64_t* sizes, const int64_t* strides, DType dtype) const;
-  [[noreturn]] void throw_out_of_memory(size_t bytes) const;
+  [[noreturn]] void throw_failed_allocation(size_t bytes) const;
 
   Device device_;
   DType dtype_;

@@ -12,6 +12,7 @@ Checks::Checks(const char* op, const char* name, const Tensor& main)
          dtype_name(main));
   }
   dtype_ = *dtype;
+  reachable(name, main);
 }
 
 Checks::Checks(const char* op, const char* name, const Tensor& main, int64_t channel_dim)
@@ -31,15 +32,21 @@ Checks::Checks(const char* op, const char* name, const Tensor& main, int64_t cha
          shape_text(main), ", but got ", channel_dim);
   }
   dtype_ = *dtype;
+  reachable(name, main);
   channel_dim_ = channel_dim < 0 ? channel_dim + rank : channel_dim;
   channels_ = main.size(channel_dim_);
 }
 
-void Checks::same_device(const char* name, const Tensor& tensor) const {
+void Checks::reachable(const char* name, const Tensor& tensor) const {
   const Device device = device_of(tensor), expected = device_of(main_);
   if (device.type != expected.type || (!main_.is_cpu() && device.index != expected.index)) {
     fail(name, " must be on the device of ", name_, ", ", device_name(main_), ", but is on ",
          device_name(tensor));
+  }
+  const auto [needed, available] = storage_use(tensor);
+  if (needed > available) {
+    fail(name, " of shape ", shape_text(tensor), " needs ", needed, " bytes of storage, but has ",
+         available, ": it has been freed or shrunk");
   }
 }
 
@@ -52,7 +59,7 @@ void Checks::like_main(const char* name, const Tensor& tensor) const {
     fail(name, " must have the dtype of ", name_, ", ", dtype_name(dtype_), ", but got ",
          dtype_name(tensor));
   }
-  same_device(name, tensor);
+  reachable(name, tensor);
 }
 
 void Checks::like_main(const char* name, const OptionalTensor& tensor) const {
@@ -77,23 +84,69 @@ std::string Checks::data_format_hint(int64_t length) const {
   return "";
 }
 
-ChannelVector Checks::channel_vector(const char* name, const Tensor& tensor) const {
+void Checks::one_value_a_channel(const char* name, const Tensor& tensor) const {
   if (tensor.dim() != 1 || tensor.size(0) != channels_) {
     fail(name, " must have shape (", channels_, ",), one value a channel on axis ", channel_dim_,
          " of ", name_, " ", shape_text(main_), ", but got ", shape_text(tensor),
          tensor.dim() == 1 ? data_format_hint(tensor.size(0)) : "");
   }
+}
+
+ChannelVector Checks::channel_vector(const char* name, const Tensor& tensor) const {
+  one_value_a_channel(name, tensor);
   const auto dtype = dtype_of(tensor);
   if (dtype != DType::kFloat32 && dtype != dtype_) {
     fail(name, " must have dtype float32 or that of ", name_, ", ", dtype_name(dtype_),
          ", but got ", dtype_name(tensor));
   }
-  same_device(name, tensor);
+  reachable(name, tensor);
   return readable_vector(tensor);
 }
 
 ChannelVector Checks::channel_vector(const char* name, const OptionalTensor& tensor) const {
   return tensor ? channel_vector(name, *tensor) : ChannelVector{};
+}
+
+ChannelVector Checks::reserve(const char* name, const Tensor& tensor) const {
+  if (dtype_of(tensor) != DType::kFloat64) return channel_vector(name, tensor);
+  one_value_a_channel(name, tensor);
+  reachable(name, tensor);
+  return readable_vector(tensor);
+}
+
+ChannelVector Checks::statistic(const char* name, const Tensor& tensor, int64_t channels) const {
+  const auto dtype = dtype_of(tensor);
+  if (tensor.dim() != 1 || tensor.numel() != channels || !dtype || !is_float(*dtype)) {
+    fail(name, " must be a float tensor of shape (", channels, ",), but got ", dtype_name(tensor),
+         " of shape ", shape_text(tensor));
+  }
+  reachable(name, tensor);
+  return readable_vector(tensor);
+}
+
+RunningStats Checks::running_stats(const Tensor& mean, const Tensor& variance,
+                                   const OptionalTensor& batches, std::optional<double> momentum,
+                                   bool guarded, int64_t channels) const {
+  statistic("running_mean", mean, channels);
+  statistic("running_var", variance, channels);
+  RunningStats running{writable_vector(mean),
+                       writable_vector(variance),
+                       {},
+                       finite("momentum", momentum.value_or(0)),
+                       guarded};
+  if (channels > 1 && (running.mean.stride == 0 || running.variance.stride == 0)) {
+    fail("running_mean and running_var must have their own memory for each channel, ",
+         "but got an expanded tensor");
+  }
+  if (batches) {
+    const auto dtype = dtype_of(*batches);
+    single_value("num_batches_tracked", *batches,
+                 dtype && is_float(*dtype) ? *dtype : DType::kInt64);
+    running.batches.value = {batches->mutable_data_ptr(), 1, *dtype};
+  } else if (!momentum) {
+    fail("num_batches_tracked is None, but momentum=None needs it");
+  }
+  return running;
 }
 
 const double* Checks::gathered_rows(const char* name, const Tensor& tensor,
@@ -103,7 +156,7 @@ const double* Checks::gathered_rows(const char* name, const Tensor& tensor,
     fail(name, " must be contiguous float64 of shape (ranks, ", row_size, "), but got ",
          dtype_name(tensor), " of shape ", shape_text(tensor));
   }
-  same_device(name, tensor);
+  reachable(name, tensor);
   return static_cast<const double*>(tensor.const_data_ptr());
 }
 
@@ -112,7 +165,13 @@ void Checks::single_value(const char* name, const Tensor& tensor, DType dtype) c
     fail(name, " must hold one ", dtype_name(dtype), " value, but got ", dtype_name(tensor),
          " of shape ", shape_text(tensor));
   }
-  same_device(name, tensor);
+  reachable(name, tensor);
+}
+
+void Checks::channels_fit_in_memory() const {
+  if (channels_ > int64_t{1} << 40) {
+    fail(name_, " has ", channels_, " channels, too many to keep a value for each in memory");
+  }
 }
 
 int64_t Checks::radius(const char* name, int64_t value) const {
@@ -133,10 +192,12 @@ double Checks::epsilon(double value) const {
 }
 
 Activation Checks::activation(int64_t code) const {
-  if (code < 0 || code > static_cast<int64_t>(Activation::kRelu6)) {
-    fail("activation must be 0 (none), 1 (relu) or 2 (relu6), but got ", code);
+  const auto activation = static_cast<Activation>(code);
+  if (static_cast<int64_t>(activation) != code || !with_activation(activation, [](auto) {})) {
+    fail("activation must be 0 (none), 1 (relu), 2 (relu6) or another code that docs/api.md ",
+         "lists, but got ", code);
   }
-  return static_cast<Activation>(code);
+  return activation;
 }
 
 ChannelVector readable_vector(const Tensor& tensor) {

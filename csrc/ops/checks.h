@@ -4,7 +4,7 @@
 #include <sstream>
 #include <stdexcept>
 
-#include "core/channel_vector.h"
+#include "core/args.h"
 #include "ops/tensor_info.h"
 
 namespace lrn_bn::ops {
@@ -29,22 +29,33 @@ class Checks {
     throw std::runtime_error(message.str());
   }
 
-  void same_device(const char* name, const Tensor& tensor) const;
+  // On the main tensor's device, with memory behind every element.
+  void reachable(const char* name, const Tensor& tensor) const;
   // The same shape, dtype and device.
   void like_main(const char* name, const Tensor& tensor) const;
   void like_main(const char* name, const OptionalTensor& tensor) const;
   ChannelVector channel_vector(const char* name, const Tensor& tensor) const;
   ChannelVector channel_vector(const char* name, const OptionalTensor& tensor) const;
+  // A statistic that an earlier op returned, which may also be float64.
+  ChannelVector reserve(const char* name, const Tensor& tensor) const;
+  // Of any float dtype.
+  ChannelVector statistic(const char* name, const Tensor& tensor, int64_t channels) const;
+  RunningStats running_stats(const Tensor& mean, const Tensor& variance,
+                             const OptionalTensor& batches, std::optional<double> momentum,
+                             bool guarded, int64_t channels) const;
   // One contiguous float64 row of `row_size` a rank.
   const double* gathered_rows(const char* name, const Tensor& tensor, int64_t row_size) const;
   void single_value(const char* name, const Tensor& tensor, DType dtype) const;
 
+  // Even an empty tensor needs working memory for each channel.
+  void channels_fit_in_memory() const;
   int64_t radius(const char* name, int64_t value) const;
   double finite(const char* name, double value) const;
   double epsilon(double value) const;
   Activation activation(int64_t code) const;
 
  private:
+  void one_value_a_channel(const char* name, const Tensor& tensor) const;
   std::string data_format_hint(int64_t length) const;
 
   const char* op_;

@@ -5,61 +5,85 @@
 STABLE_TORCH_LIBRARY(torch_lrn_bn, m) {
   // The window is [c - depth_radius, c + radius_after]; radius_after defaults to depth_radius.
   m.def(
-      "lrn(Tensor input, int depth_radius=5, float bias=1.0, float alpha=1.0, float beta=0.5, "
-      "int channel_dim=-1, int? radius_after=None) -> Tensor");
+      "lrn(Tensor input, int depth_radius=5, float bias=1.0, float alpha=1.0, float beta=0.5, int "
+      "channel_dim=-1, int? radius_after=None) -> Tensor");
   // Without output_image, the output is recomputed from input_image.
   m.def(
       "lrn_grad(Tensor input_grads, Tensor input_image, Tensor? output_image, int depth_radius=5, "
-      "float bias=1.0, float alpha=1.0, float beta=0.5, int channel_dim=-1, "
-      "int? radius_after=None) -> Tensor");
+      "float bias=1.0, float alpha=1.0, float beta=0.5, int channel_dim=-1, int? "
+      "radius_after=None) -> Tensor");
 
-  // activation: 0 none, 1 ReLU, 2 ReLU6. A missing scale is 1 and a missing offset 0.
-  // Returns y, batch_mean, batch_variance, reserve_space_1, reserve_space_2.
+  // activation: see core/activation.h. A missing scale is 1 and a missing offset 0.
+  // Returns y, batch_mean, batch_variance, reserve_space_1, reserve_space_2. The grad ops take
+  // float64 reserves too, with which a mean far from 0 costs no accuracy.
   m.def(
-      "fused_batch_norm(Tensor x, Tensor? scale, Tensor? offset, Tensor? mean=None, "
-      "Tensor? variance=None, float epsilon=0.0001, int channel_dim=-1, bool is_training=True, "
-      "float exponential_avg_factor=1.0, Tensor? side_input=None, int activation=0) "
-      "-> (Tensor, Tensor, Tensor, Tensor, Tensor)");
-  // With an activation, y_backprop is first masked as the forward pass with this offset and no
-  // side input would mask it. Returns x_backprop, scale_backprop, offset_backprop. scale_backprop
-  // has the dtype of scale, else of the statistics; offset_backprop that of offset, else of
-  // scale_backprop.
+      "fused_batch_norm(Tensor x, Tensor? scale, Tensor? offset, Tensor? mean=None, Tensor? "
+      "variance=None, float epsilon=0.0001, int channel_dim=-1, bool is_training=True, float "
+      "exponential_avg_factor=1.0, Tensor? side_input=None, int activation=0, float "
+      "negative_slope=0.01, bool float64_reserves=False) -> (Tensor, Tensor, Tensor, Tensor, "
+      "Tensor)");
+  // With an activation, y_backprop is first taken back through it, at the values that this
+  // offset and no side input give. Returns x_backprop, scale_backprop, offset_backprop.
+  // scale_backprop has the dtype of scale, else of the statistics; offset_backprop that of offset,
+  // else of scale_backprop.
   m.def(
       "fused_batch_norm_grad(Tensor y_backprop, Tensor x, Tensor? scale, Tensor reserve_space_1, "
       "Tensor reserve_space_2, float epsilon=0.0001, int channel_dim=-1, bool is_training=True, "
-      "Tensor? offset=None, int activation=0) -> (Tensor, Tensor, Tensor)");
-  // The same with two more choices. Given y (which needs an activation), the mask is read from it
-  // and the masked gradient, which is the side input's, is a fourth result. In inference,
+      "Tensor? offset=None, int activation=0, float negative_slope=0.01) -> (Tensor, Tensor, "
+      "Tensor)");
+  // The same with more choices. Given side_input, or in its place y to read a mask from, the
+  // gradient before the activation is a fourth result if side_grad. In inference,
   // parameter_grads=False skips the sums. A result that is not computed has shape (0,).
   m.def(
       "_fused_batch_norm_grad(Tensor y_backprop, Tensor x, Tensor? scale, Tensor reserve_space_1, "
       "Tensor reserve_space_2, float epsilon, int channel_dim, bool is_training, Tensor? offset, "
-      "int activation, Tensor? y, bool parameter_grads) -> (Tensor, Tensor, Tensor, Tensor)");
+      "int activation, Tensor? y, bool parameter_grads, float negative_slope=0.01, Tensor? "
+      "side_input=None, bool side_grad=True) -> (Tensor, Tensor, Tensor, Tensor)");
 
   // momentum=None is the cumulative average. Where total_count is given and 0, nothing changes.
+  // For `guarded`, and `skipped` below, see core/running_stats.h.
   m.def(
-      "_update_running_stats(Tensor(a!) running_mean, Tensor(b!) running_var, "
-      "Tensor(c!)? num_batches_tracked, Tensor batch_mean, Tensor batch_variance, "
-      "float? momentum, Tensor? total_count=None) -> ()");
+      "_update_running_stats(Tensor(a!) running_mean, Tensor(b!) running_var, Tensor(c!)? "
+      "num_batches_tracked, Tensor batch_mean, Tensor batch_variance, float? momentum, Tensor? "
+      "total_count=None, bool guarded=True) -> ()");
+
+  // An eager layer's whole forward pass. Returns y, and the mean and the biased variance that it
+  // used, in float64. Training moves any running statistics, by the biased variance if `biased`.
+  m.def(
+      "_fused_batch_norm_layer(Tensor x, Tensor? scale, Tensor? offset, Tensor? side_input, float "
+      "epsilon, int channel_dim, int activation, float negative_slope, bool is_training, "
+      "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? num_batches_tracked, float? "
+      "momentum, bool guarded, bool biased, Tensor(d!)? skipped) -> (Tensor, Tensor, Tensor)");
+  // Its two halves, which give the same bits.
+  m.def(
+      "_batch_norm_statistics(Tensor x, int channel_dim, Tensor(a!)? running_mean, Tensor(b!)? "
+      "running_var, Tensor(c!)? num_batches_tracked, float? momentum, bool guarded, bool biased, "
+      "Tensor(d!)? skipped) -> (Tensor, Tensor)");
+  m.def(
+      "_fused_batch_norm_output(Tensor x, Tensor? scale, Tensor? offset, Tensor? side_input, float "
+      "epsilon, int channel_dim, int activation, float negative_slope, Tensor mean, Tensor "
+      "variance) -> Tensor");
 
   // The four phases, for synchronised training. With C channels, what travels is float64:
   // moments are (1 + 2C,), gathered to (ranks, 1 + 2C); sums are (2C,), gathered to (ranks, 2C).
   m.def("_batch_norm_moments(Tensor x, int channel_dim) -> Tensor");
   // Returns fused_batch_norm's five results for the whole batch, and total_count (float64, 0-d).
   m.def(
-      "_batch_norm_apply(Tensor x, Tensor? scale, Tensor? offset, Tensor gathered_moments, "
-      "float epsilon, int channel_dim, Tensor? side_input, int activation) "
-      "-> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
-  // Returns this rank's sums, scale_backprop, offset_backprop and, given y, the masked gradient.
+      "_batch_norm_apply(Tensor x, Tensor? scale, Tensor? offset, Tensor gathered_moments, float "
+      "epsilon, int channel_dim, Tensor? side_input, int activation, float negative_slope=0.01, "
+      "bool float64_reserves=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+  // Returns this rank's sums, scale_backprop, offset_backprop and the side input's gradient.
   m.def(
       "_batch_norm_grad_sums(Tensor y_backprop, Tensor x, Tensor? scale, Tensor reserve_space_1, "
       "Tensor reserve_space_2, float epsilon, int channel_dim, Tensor? offset, int activation, "
-      "Tensor? y) -> (Tensor, Tensor, Tensor, Tensor)");
+      "Tensor? y, float negative_slope=0.01, Tensor? side_input=None) -> (Tensor, Tensor, Tensor, "
+      "Tensor)");
   // Returns x_backprop. Pass an already masked gradient with activation 0.
   m.def(
       "_batch_norm_grad_apply(Tensor y_backprop, Tensor x, Tensor? scale, Tensor reserve_space_1, "
       "Tensor reserve_space_2, float epsilon, int channel_dim, Tensor? offset, int activation, "
-      "Tensor gathered_sums, Tensor total_count) -> Tensor");
+      "Tensor gathered_sums, Tensor total_count, float negative_slope=0.01, Tensor? "
+      "side_input=None) -> Tensor");
 
   m.def("relu(Tensor features) -> Tensor");
   m.def("relu_grad(Tensor gradients, Tensor features) -> Tensor");

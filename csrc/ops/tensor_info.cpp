@@ -57,6 +57,17 @@ int32_t torch_dtype_code(DType dtype) { return kKernelDTypes[static_cast<int>(dt
 
 size_t element_size(DType dtype) { return kKernelDTypes[static_cast<int>(dtype)].size; }
 
+StorageUse storage_use(const Tensor& tensor) {
+  if (tensor.numel() == 0) return {0, 0};
+  int64_t last, available;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_offset(tensor.get(), &last));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &available));
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  for (size_t axis = 0; axis < sizes.size(); ++axis) last += (sizes[axis] - 1) * strides[axis];
+  const auto bytes = static_cast<int64_t>(aoti_torch_dtype_element_size(dtype_code(tensor)));
+  return {(last + 1) * bytes, available};
+}
+
 std::string dtype_name(DType dtype) { return kKernelDTypes[static_cast<int>(dtype)].name; }
 
 std::string dtype_name(const Tensor& tensor) {

@@ -25,6 +25,13 @@ std::optional<DType> dtype_of(const Tensor& tensor);
 int32_t torch_dtype_code(DType dtype);
 size_t element_size(DType dtype);
 
+// How many bytes the tensor's elements reach into its storage, and how many that has.
+struct StorageUse {
+  int64_t needed;
+  int64_t available;
+};
+StorageUse storage_use(const Tensor& tensor);
+
 inline bool is_float(DType dtype) { return dtype <= DType::kBFloat16; }
 inline DType statistics_dtype(DType data) {
   return data == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;

@@ -42,9 +42,9 @@ def test_bad_data_format(data_format):
             function(*args, data_format=data_format)
 
 
-@pytest.mark.parametrize("activation", ["gelu", "", 1, torch.relu, ["relu"]])
+@pytest.mark.parametrize("activation", ["mish", "", 1, torch.relu, ["relu"]])
 def test_bad_activation(activation):
-    with pytest.raises(ValueError, match="activation must be None, 'relu' or 'relu6'"):
+    with pytest.raises(ValueError, match="activation must be one of None, 'relu', 'relu6'"):
         tlb.fused_batch_norm(torch.ones(2, 3), None, None, activation=activation)
     with pytest.raises(ValueError, match="activation must be"):
         tlb.nn.FusedBatchNorm(3, activation=activation)

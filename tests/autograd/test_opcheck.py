@@ -63,7 +63,7 @@ BAD_CALLS = {
     "variance": lambda x, v: tlb.fused_batch_norm(x, v, v, v, exponential_avg_factor=0.5),
     "epsilon": lambda x, v: tlb.fused_batch_norm(x, v, v, epsilon=float("nan")),
     "side_input": lambda x, v: tlb.fused_batch_norm(x, v, v, side_input=x[:1]),
-    "activation": lambda x, v: ops.fused_batch_norm(x, v, v, activation=3),
+    "activation": lambda x, v: ops.fused_batch_norm(x, v, v, activation=8),
     "reserve_space_2": lambda x, v: tlb.fused_batch_norm_grad(x, x, v, v, v[None]),
     "features": lambda x, v: tlb.relu(x.bool()),
     "gradients": lambda x, v: tlb.relu_grad(x.half(), x),

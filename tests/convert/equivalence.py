@@ -2,6 +2,7 @@
 
 import copy
 
+import reference
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -10,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import torch_lrn_bn
 
 CHANNELS = 4
+ACTIVATION_NAMES = {code: [name] * bool(name) for name, code in reference.ACTIVATION_CODES.items()}
 
 
 def batch(shape=(3, CHANNELS, 5, 5)):
@@ -41,16 +43,18 @@ def pair(model):
 
 
 class FusedCalls(TorchDispatchMode):
-    """Lists the calls of the batch norm op that had an activation."""
+    """Lists the forward calls of batch norm ops that had an add or an activation."""
 
     def __init__(self):
         super().__init__()
         self.patterns = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op is torch.ops.torch_lrn_bn.fused_batch_norm.default and len(args) == 11:
-            activation = {1: "relu", 2: "relu6"}[args[10]]
-            self.patterns.append(activation if args[9] is None else f"add + {activation}")
+        if op.namespace == "torch_lrn_bn" and "grad" not in op.name():
+            named = dict(zip((a.name for a in op._schema.arguments), args, strict=False))
+            add = ["add"] if named.get("side_input") is not None else []
+            if parts := add + ACTIVATION_NAMES[named.get("activation", 0)]:
+                self.patterns.append(" + ".join(parts))
         return op(*args, **(kwargs or {}))
 
 

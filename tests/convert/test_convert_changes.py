@@ -10,23 +10,29 @@ import pytest
 import torch
 from equivalence import assert_same, batch, conv, fused_calls, norm, pair
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from torch_lrn_bn import conversion_report, convert, revert
 
 
 class Steered(nn.Module):
-    """Its branch hangs on an object that neither tracing nor the plan looks into."""
+    """A method that is replaced after convert() gets past every guard."""
 
     def __init__(self):
         super().__init__()
         self.conv, self.bn = conv(), norm()
-        self.options = types.SimpleNamespace(detour=None)
 
     def forward(self, x):
         y = self.bn(h := self.conv(x))
-        if self.options.detour:
-            return self.options.detour(self, x, h, y)
+        return self.finish(x, h, y)
+
+    def finish(self, x, h, y):
         return (y + x).relu()
+
+
+def steer(detour, *models):
+    for model in models:
+        model.finish = types.MethodType(detour, model)
 
 
 def store(m, x, h, y):
@@ -67,11 +73,13 @@ def use_without_grad_first(m, x, h, y):
 def test_an_unseen_path_computes_the_same(detour):
     original, converted = pair(Steered())
     assert fused_calls(converted, batch()) == ["add + relu"]
-    original.options.detour = converted.options.detour = detour
+    steer(detour, original, converted)
+    for model in original, converted:  # a placeholder that got out settles at its first use
+        model.register_forward_hook(lambda m, x, y: tree_map_only(torch.Tensor, torch.clone, y))
     assert_same(original, converted)
     if detour is store:
+        torch.testing.assert_close(converted.kept * 1, original.kept)
         assert type(converted.kept) is torch.Tensor
-        torch.testing.assert_close(converted.kept, original.kept)
 
 
 class Doubled(torch.autograd.Function):
@@ -83,13 +91,14 @@ class Doubled(torch.autograd.Function):
     "detour",
     [
         lambda m, x, h, y: Doubled.apply(y),
+        lambda m, x, h, y: torch.tensor(y),
         lambda m, x, h, y: (h.zero_(), y.relu()),
         lambda m, x, h, y: (y + (side := x * 2), side.zero_())[0].relu(),
     ],
 )
 def test_an_unseen_path_that_cannot_be_served_raises_until_converted_again(detour):
     original, converted = pair(Steered().eval())
-    original.options.detour = converted.options.detour = detour
+    steer(detour, original, converted)
     x = batch()
     with pytest.raises(RuntimeError, match=r"Call convert\(\) again"):
         converted(x)
@@ -250,10 +259,12 @@ def test_a_forward_that_raised_leaves_the_model_usable(error):
         raise error
 
     original, converted = pair(Steered())
-    converted.options.detour = fail
-    with pytest.raises(error):
-        converted(batch())
-    converted.options.detour = None
+    x = batch()
+    for model in original, converted:
+        steer(fail, model)
+        with pytest.raises(error):
+            model(x)
+        del model.finish
     assert_same(original, converted)
     assert type(converted.bn(batch())) is torch.Tensor
 
@@ -268,7 +279,7 @@ def test_another_thread_is_not_drawn_into_a_running_forward():
         thread.join()
         return y.relu()
 
-    converted.options.detour = call_from_thread
+    steer(call_from_thread, converted)
     assert fused_calls(converted, batch()) == ["relu"]
     assert results == [torch.Tensor]
 

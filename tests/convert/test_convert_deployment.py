@@ -43,11 +43,16 @@ def names_in_pickle(model):
 
 
 def test_pickles_capture_only_names_that_are_kept_for_good():
-    assert names_in_pickle(pair(networks.resnet())[1]) == {
-        "torch_lrn_bn.nn BatchNorm2d",
-        "torch_lrn_bn._fusion enter",
-        "torch_lrn_bn._fusion leave",
-    }
+    assert names_in_pickle(pair(networks.resnet())[1]) == {"torch_lrn_bn.nn BatchNorm2d"}
+
+
+def test_a_whole_model_loads_with_weights_only(tmp_path):
+    original, converted = pair(networks.resnet())
+    torch.save(converted, tmp_path / "model")
+    with torch.serialization.safe_globals([type(module) for module in converted.modules()]):
+        loaded = torch.load(tmp_path / "model", weights_only=True)
+    assert len(fused_calls(loaded, batch())) == 5
+    assert_same(original, loaded)
 
 
 def test_a_plan_does_not_hold_on_to_a_class_that_cannot_be_pickled():

@@ -1,5 +1,6 @@
 """What is fused, what is left and why, and that the results are the same either way."""
 
+import math  # noqa: F401
 import random
 
 import networks
@@ -88,6 +89,20 @@ FUSED = {
     "y = alias = m.bn(x); y += x; m.relu_(y); return alias": ADD,
     "return m.relu(m.bn(x) + m.other(m.conv(x)))": ADD,
     "y = m.bn(x); y += m.shortcut(x); return m.relu(y)": ADD,
+    "y = m.bn(x); y.relu_(); return m.other(y)": "relu",
+    "y = m.bn(x); seen = m.bn.running_mean + 0; return m.relu(y), seen": "relu",
+    "m.bn.eval(); y = m.bn(x); m.bn.train(); return m.relu(y)": "relu",
+    "return m.relu(m.bn(x[: len(x) - 1]))": "relu",
+    "return m.relu(m.bn(F.pad(x, [int(x.shape[-1]) % 2, math.ceil(x.shape[0] / 2)])))": "relu",
+    "return m.relu(nn.Dropout(0.0)(m.bn(x)))": "relu",
+    "return F.relu6(m.bn(x) + x).mul_(2)": "add + relu6",
+    "return F.leaky_relu(m.bn(x))": "leaky_relu",
+    "return nn.LeakyReLU(-0.3)(m.bn(x))": "leaky_relu",
+    "return nn.SiLU(inplace=True)(m.bn(x))": "silu",
+    "s = x * 2; y = F.silu(m.bn(x) + s); return y, s.neg_()": "add + silu",
+    "return nn.Hardswish()(m.bn(x))": "hardswish",
+    "return F.gelu(m.bn(x))": "gelu",
+    "return nn.GELU('tanh')(m.bn(x) + x)": "add + gelu_tanh",
 }
 
 
@@ -104,7 +119,6 @@ LEFT = {
     "y = m.bn(x); return y * 2 + m.relu_(y)": "second user",
     "y = m.bn(x); return m.relu(y + y)": "second user",
     "y = m.bn(x) + x; return m.relu(y) * y": "second user",
-    "y = m.bn(x); y.relu_(); return m.other(y)": "second user",
     "y = m.bn(x); y.mul_(-2); return m.relu(y)": "second user",
     "y = m.bn(x); y *= -2; return m.relu(y)": "no ReLU",
     "y = m.bn(x); y[:, 0] = -1; return m.relu(y)": "second user",
@@ -113,16 +127,14 @@ LEFT = {
     "return m.bn(x)": "no ReLU",
     "m.bn(x); return x": "no ReLU",
     "return F.hardtanh(m.bn(x), 0, 5)": "no ReLU",
-    "return F.leaky_relu(m.bn(x))": "no ReLU",
+    "return F.mish(m.bn(x))": "no ReLU",
+    "return m.relu(F.dropout(m.bn(x), 0.5, m.training))": "no ReLU",
     "return m.relu(m.bn(x) + x + x)": "no ReLU",
     "return m.relu(torch.add(m.bn(x), x, alpha=2))": "no ReLU",
-    "return F.relu6(m.bn(x) + x).mul_(2)": "not with ReLU6",
     "return m.relu(m.bn(x) + 1)": "a number",
     "x += m.bn(x * 2); return m.relu(x)": "in place to another",
     "return m.relu(m.bn(x)) + m.bn(x * 2)": "no ReLU",
-    "return m.relu(m.bn(x) + m.bn(x * 2))": "used again",
-    "y = m.bn(x); seen = m.bn.running_mean + 0; return m.relu(y), seen": "used again",
-    "m.bn.eval(); y = m.bn(x); m.bn.train(); return m.relu(y)": "is changed",
+    "return m.relu(m.bn(x) + m.bn(x * 2))": "comes first",
     "y = m.bn(x * 2) + x; x.neg_(); return m.relu(y)": "modified in place",
     "y = m.bn(x * 2) + x; x -= 1; return m.relu(y)": "modified in place",
     "y = m.bn(x * 2) + x; m.relu_(x); return m.relu(y)": "modified in place",
@@ -134,8 +146,9 @@ LEFT = {
     "return HalvedGradientReLU.apply(m.bn(x))": "autograd.Function",
     "y = m.bn(x); with torch.no_grad(): return m.relu(y)": "grad mode",
     "return checkpoint(m.relu, m.bn(x), use_reentrant=False)": "",
-    "return m.relu(m.bn(x[: len(x) - 1]))": "does not trace",
-    "y = m.bn(x); z = m.relu(y); return z[: len(x)] + y": "does not trace",
+    "y = m.bn(x); z = m.relu(y); return z[: len(x)] + y": "second user",
+    "y = m.bn(x); return m.relu(y if torch.is_grad_enabled() else y * 1)": "cannot follow",
+    "y = m.bn(x); (lambda _: None)(y); return m.relu(y)": "could be replaced",
 }
 
 

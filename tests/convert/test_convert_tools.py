@@ -23,8 +23,7 @@ def test_compile_in_one_graph():
 class Interrupted(networks.ConvUnit):
     def forward(self, x):
         y = self.norm(self.conv(x))
-        if torch.compiler.is_compiling():
-            torch._dynamo.graph_break()
+        torch._dynamo.graph_break()
         return self.activation(y)
 
 

@@ -46,7 +46,7 @@ def test_refusals():
     with pytest.raises(ValueError, match="more than 1 value per channel"):
         nn.SyncBatchNorm(3, data_format="NHWC")(torch.randn(1, 1, 3))
     with pytest.raises(ValueError, match="activation"):
-        nn.SyncBatchNorm(3, activation="gelu")
+        nn.SyncBatchNorm(3, activation="mish")
     with pytest.raises(ValueError, match="data_format"):
         nn.SyncBatchNorm(3, data_format="CHWN")
     with pytest.raises(ValueError, match="eps"):

@@ -29,7 +29,7 @@ ORDERS = ("shuffled", "ascending", "descending")
 _COMPILER = "g++"
 _FLAGS = (
     "-std=c++17 -fPIC -fvisibility=hidden -fno-strict-aliasing -fno-math-errno -ffp-contract=off "
-    "-Wall -Wno-unknown-pragmas"
+    "-Wall -Werror=switch -Wno-unknown-pragmas"
 )
 # Stack checks are left to UBSan, as ASan cannot follow the fibers' stacks.
 _ASAN = "-fsanitize=address --param asan-stack=0"
@@ -85,7 +85,7 @@ def _all_rules(variant):
     rules = {}
     for source in sorted(SOURCES.glob("cuda/*.cu")):
         rules |= _compile_rule(source, _KERNEL_FLAGS[variant])
-    for source in [SOURCES / "cuda" / "entries.cpp", *sorted(HERE.glob("runtime/*.cpp"))]:
+    for source in [SOURCES / "core" / "kernels.cpp", *sorted(HERE.glob("runtime/*.cpp"))]:
         rules |= _compile_rule(source, _RUNTIME_FLAGS[variant])
     return rules
 
@@ -119,11 +119,12 @@ def sanitizer_environment():
 
 
 @contextlib.contextmanager
-def emulate(order="shuffled", path=None):
+def emulate(order="shuffled", path=None, multiprocessors=132):
     """Runs the ops' CUDA kernels on CPU tensors, with blocks and threads in the given order."""
     variant = "sanitized" if "libasan" in os.environ.get("LD_PRELOAD", "") else "traced"
     library = ctypes.CDLL(str(path or build(variant)))
     library.emulation_set_order(ORDERS.index(order))
+    library.emulation_set_device(multiprocessors, False)
     before = _library.get_instruction_set()
     _library.use_cpu_kernels(library, "emulation")
     try:

@@ -86,7 +86,7 @@ def test_a_race_shows_as_a_result_that_depends_on_the_order(kernel):
 
 
 def test_a_removed_barrier_is_caught():
-    library = mutant("traced", "batch_norm.cu", "reduce.cuh", "__syncthreads();", "")
+    library = mutant("traced", "batch_norm.cu", "plane_walk.cuh", "__syncthreads();", "")
     for order in emulator.ORDERS:
         with emulator.emulate(order, library), pytest.raises(RuntimeError, match="shared memory"):
             ops.fused_batch_norm(torch.randn(4, 2, 1000), None, None, channel_dim=1)

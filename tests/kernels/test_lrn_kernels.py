@@ -55,8 +55,7 @@ def test_power_is_accurate_over_the_whole_range(device, dtype, beta):
 @pytest.mark.parametrize("bias", [0.0, -4.0, 1e-40, 1.0, math.inf, math.nan])
 def test_beta_has_the_meaning_of_pow(device, bias, beta):
     x = torch.tensor([[0.0, 1.0, 2.0, -2.0, 0.5, 0.0, 1.5]], device=device)
-    norm = (bias + x.cpu().square()).double()
-    expected = (x.cpu() * norm.pow(-beta).float()).double()
+    expected = reference.lrn(x, 0, bias, 1.0, beta).float().double()
     assert_matches(ops.lrn(x, 0, bias, 1.0, beta), expected, expected.abs())
 
 

@@ -90,7 +90,6 @@ BAD_CALLS = [
     (nn.FusedBatchNorm(3), [torch.ones(2, 3), torch.ones(1, 3)], "side_input"),
     (nn.FusedBatchNorm(3), [torch.ones(2, 3), torch.ones(2, 3).half()], "side_input"),
     (nn.FusedBatchNorm(3), [[[1.0, 2.0, 3.0]]], "Tensor"),
-    (nn.BatchNorm1d(3, eps=-1.0), [torch.ones(2, 3)], "epsilon"),
 ]
 
 

@@ -106,7 +106,7 @@ def test_checkpointed_layer_counts_a_batch_once(kind, make, device):
 
 
 def test_training_step_between_an_eval_forward_and_its_backward(make):
-    layer, x = make(1, eps=0.0), torch.tensor(BATCH, requires_grad=True)
+    layer, x = make(1, eps=1e-30), torch.tensor(BATCH, requires_grad=True)
     y = layer.eval()(x)
     layer.train()(x)
     y.sum().backward()
@@ -114,7 +114,7 @@ def test_training_step_between_an_eval_forward_and_its_backward(make):
 
 
 def test_tracking_switched_off_later(make):
-    layer = make(1, eps=0.0)
+    layer = make(1, eps=1e-30)
     layer.track_running_stats = False
     assert layer(torch.tensor(BATCH)).tolist() == [[-1], [1]]
     assert state(layer) == (0, 1, 0)

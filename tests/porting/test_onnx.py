@@ -76,7 +76,7 @@ def test_lrn_that_the_runtime_accepts_is_one_node(dynamo):
         (ours.LocalResponseNorm(3, 0.1), (7, 3)),
         (ours.LRN.from_onnx(3, 0.2), (7, 2, 3, 2)),
         (ours.LRN(1), (7,)),
-        (ours.LRN(10**9), (7, 3, 2)),
+        (ours.LRN(7), (7, 3, 2)),
         (ours.LRN(0), (7, 3, 2), torch.float16),
         (torch_lrn_bn.lrn, (3, 2, 9)),
     ]
@@ -90,6 +90,11 @@ def test_lrn_that_the_runtime_refuses_still_runs(dynamo):
         (ours.LRN.from_onnx(6, 0.5), (7, 3)),
         (ours.LRN(3, beta=-0.3, data_format="NHWC"), (2, 3, 9)),
         (ours.LRN(0, beta=0.0), (5,)),
+        # The CUDA provider's limits.
+        (ours.LRN(8), (20, 3, 2)),
+        (ours.LRN(10**9), (7, 3, 2)),
+        (ours.LRN(1, bias=9e-6), (5, 2)),
+        (ours.LRN(1, beta=0.009), (5, 2)),
         (ours.LRN(1, bias=2.0, alpha=0.0), (5, 2, 2)),
         (ours.LRN(5, alpha=0.1), (4, 2, 2), torch.float64),
     ]
@@ -148,6 +153,7 @@ def test_a_converted_model(dynamo):
 
 def test_an_exported_program_in_training_mode():
     model = Cases(torch_lrn_bn.convert(Residual())).train()
+    model.layers[0].norm = ours.FusedBatchNorm(4)
     inputs = (torch.randn(2, 4, 3, 3),)
     program = torch.onnx.export(torch.export.export(model, inputs), verbose=False)
     assert model.layers[0].norm.num_batches_tracked == 0

@@ -3,18 +3,19 @@
 A drop-in changes class in place, which keeps its parameters, hooks, mode and every reference to it.
 """
 
+import re
 import warnings
 from typing import Any
 
 import torch
 from torch import nn as torch_nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
-from .. import nn
+from .. import _compat, nn
+from .._distributed._torch_exceptions import exempt
 from ..nn._batch_norm_base import BatchNormBase
-from ..nn._sync_batch_norm import SyncBatchNorm, make_synchronized
+from ..nn._handled import Handled, handled_class
 from . import stock_graphs
 from .tracing import is_builtin
 
@@ -22,11 +23,11 @@ _DROP_INS: dict[type, type] = {
     torch_nn.BatchNorm1d: nn.BatchNorm1d,
     torch_nn.BatchNorm2d: nn.BatchNorm2d,
     torch_nn.BatchNorm3d: nn.BatchNorm3d,
-    torch_nn.SyncBatchNorm: SyncBatchNorm,
+    torch_nn.SyncBatchNorm: nn.SyncBatchNorm,
     torch_nn.LocalResponseNorm: nn.LocalResponseNorm,
 }
 _STOCK = {ours: stock for stock, ours in _DROP_INS.items()} | {nn.ReLU: torch_nn.ReLU}
-_OURS = (BatchNormBase, nn.LRN, nn.LocalResponseNorm, nn.ReLU)
+_OURS = (BatchNormBase, Handled, nn.LRN, nn.LocalResponseNorm, nn.ReLU)
 
 
 def check_is_module(model: object) -> None:
@@ -34,9 +35,21 @@ def check_is_module(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
 
 
+def _final_class(module: torch_nn.Module) -> type:
+    return getattr(module, "cls_to_become", None) or type(module)  # for lazy layers
+
+
+def is_batch_norm(module: torch_nn.Module) -> bool:
+    return issubclass(_final_class(module), (_compat.BatchNorm, BatchNormBase))
+
+
 def is_normalization(module: torch_nn.Module) -> bool:
-    final_class = getattr(module, "cls_to_become", None) or type(module)  # for lazy layers
-    return issubclass(final_class, _BatchNorm | BatchNormBase | torch_nn.LocalResponseNorm | nn.LRN)
+    """Of any kind and library, and so by name. A block named after its norm has weights within."""
+    if is_batch_norm(module) or isinstance(module, Handled) or handled_class(module):
+        return True
+    names = (cls.__name__ for cls in type(module).__mro__ if "nn.utils" not in cls.__module__)
+    is_block = not is_parametrized(module) and any(c.state_dict() for c in module.children())
+    return any(re.search("Norm(?!al)|Normalization|LRN", name) for name in names) and not is_block
 
 
 def is_ours(module: torch_nn.Module) -> bool:
@@ -45,8 +58,15 @@ def is_ours(module: torch_nn.Module) -> bool:
 
 def obstacle(layer: torch_nn.Module) -> str | None:
     """Why a normalization layer has to stay as it is."""
+    has_kernel = is_batch_norm(layer) or isinstance(layer, torch_nn.LocalResponseNorm | nn.LRN)
+    if isinstance(layer, torch_nn.CrossMapLRN2d):
+        return "its window is not LRN's: it never drops channel 0"
+    if isinstance(layer, Handled) or handled_class(layer):
+        return None
+    if not has_kernel:
+        return f"{type(layer).__name__} is no batch norm or LRN that a handler knows"
     if isinstance(layer, LazyModuleMixin):
-        return "it is lazy; convert again after the first forward pass"
+        return "it is lazy, and has yet to see an input"
     if not is_builtin(layer):
         return f"{type(layer).__name__} has its own forward"
     if is_ours(layer) or type(layer) in _DROP_INS:
@@ -56,37 +76,49 @@ def obstacle(layer: torch_nn.Module) -> str | None:
     return f"it would lose its class, {type(layer).__name__}"
 
 
-def to_ours(layer: Any) -> None:
-    if type(layer) not in _DROP_INS or obstacle(layer):
-        return
-    if type(layer) is torch_nn.SyncBatchNorm:
-        make_synchronized(layer, layer.process_group)
-        return
-    layer.__class__ = _DROP_INS[type(layer)]
+def to_ours(layer: torch_nn.Module) -> None:
+    cls = _DROP_INS.get(type(layer)) or (None if is_ours(layer) else handled_class(layer))
+    if cls is not None and not obstacle(layer):
+        change_class(layer, cls)
+
+
+def change_class(layer: Any, cls: type) -> None:
+    layer.__class__ = cls
     if isinstance(layer, BatchNormBase):
         layer._widen_statistics()
+    if isinstance(layer, nn.SyncBatchNorm):
+        exempt(nn.SyncBatchNorm)
 
 
 def to_stock(layer: Any) -> torch_nn.Module:
     """The layer itself where torch.nn has a class for it, and otherwise its replacement."""
     cls = type_before_parametrizations(layer)
+    if issubclass(cls, Handled):
+        original = cls._original_class
+        if isinstance(layer, nn.SyncBatchNorm) and not issubclass(original, torch_nn.SyncBatchNorm):
+            del layer.process_group
+            warnings.warn(f"revert() leaves a {cls.__name__} unsynchronised", stacklevel=4)
+        _set_class(layer, original)
+        if isinstance(layer, _compat.BatchNorm):
+            _drop_extensions(layer)
+        return layer
     if cls is nn.LRN:
         return _stock_lrn(layer)
     if cls is not nn.FusedBatchNorm and cls not in _STOCK:
         message = f"revert() left a {cls.__name__}, which is a subclass of a torch_lrn_bn layer"
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=4)
         return layer
-    activation = getattr(layer, "activation", None)
+    activation, slope = getattr(layer, "activation", None), getattr(layer, "negative_slope", 0)
     channels_last = isinstance(layer, BatchNormBase) and stock_graphs.is_channels_last(layer)
     needs_graph = cls is nn.FusedBatchNorm or activation is not None or channels_last
     _set_class(layer, _STOCK.get(cls, torch_nn.BatchNorm1d))
     if cls is nn.ReLU:
-        layer.inplace = False
-    elif isinstance(layer, _BatchNorm):
+        layer.inplace = vars(layer).get("inplace", False)
+    elif isinstance(layer, _compat.BatchNorm):
         _drop_extensions(layer)
     if not needs_graph:
         return layer
-    return _take_over(stock_graphs.batch_norm(layer, channels_last, activation), layer)
+    return _take_over(stock_graphs.batch_norm(layer, channels_last, activation, slope), layer)
 
 
 def _set_class(layer: torch_nn.Module, cls: type) -> None:
@@ -95,15 +127,15 @@ def _set_class(layer: torch_nn.Module, cls: type) -> None:
     layer.__class__ = cls
 
 
-def _drop_extensions(layer: _BatchNorm) -> None:
-    for name in ("activation", *BatchNormBase.__annotations__):
+def _drop_extensions(layer: torch_nn.Module) -> None:
+    for name in ("activation", "negative_slope", *BatchNormBase.__annotations__):
         vars(layer).pop(name, None)
     # torch wants statistics and parameters of one dtype.
     parameter = next(layer.parameters(), None)
     if parameter is not None and parameter.dtype in (torch.float16, torch.bfloat16):
         for name in ("running_mean", "running_var"):
-            if (buffer := layer._buffers.get(name)) is not None:
-                layer._buffers[name] = buffer.to(parameter.dtype)
+            if (buffer := _compat.buffers_of(layer).get(name)) is not None:
+                _compat.buffers_of(layer)[name] = buffer.to(parameter.dtype)
 
 
 def _stock_lrn(layer: nn.LRN) -> torch_nn.Module:

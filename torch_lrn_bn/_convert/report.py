@@ -1,11 +1,11 @@
-"""Tells what convert() has made of each layer."""
+"""Tells what convert() or a backend has made of each layer."""
 
 from dataclasses import dataclass
 
 from torch import nn
 
-from .. import _fusion
-from ..nn._batch_norm_base import BatchNormBase
+from .._fusion import CanWait, has_format_1_plan
+from .._fusion.sites import site_obstacle
 from . import layers
 from .analysis import Analysis, analyze
 
@@ -59,35 +59,40 @@ def conversion_report(model: nn.Module) -> ConversionReport:
     """Which of the model's layers are converted and fused as it stands now, and why others are not.
 
     It traces the model as `convert` does, and changes nothing.
+
+    Args:
+        model: Any module. For the compile backends, see `backend_report`.
+
+    Returns:
+        A report on the normalization layers of every kind. Print it for a table.
     """
     layers.check_is_module(model)
     analysis = analyze(model)
-    obstacles: dict[nn.Module, str | None] = {}
-    for owner in model.modules():
-        for site in _fusion.get_plan(owner):
-            obstacles[_fusion.find(owner, site[0])] = _fusion.obstacle(owner, site)
     return ConversionReport(
         tuple(
-            _describe(name, layer, analysis, obstacles)
+            _describe(name, layer, analysis)
             for name, layer in model.named_modules()
             if layers.is_normalization(layer)
         )
     )
 
 
-def _describe(
-    name: str, layer: nn.Module, analysis: Analysis, obstacles: dict[nn.Module, str | None]
-) -> LayerReport:
+def _describe(name: str, layer: nn.Module, analysis: Analysis) -> LayerReport:
     converted, reason = layers.is_ours(layer), layers.obstacle(layer)
     if reason or not converted:
         return LayerReport(name, converted, None, reason or "convert() has not seen it")
-    if not isinstance(layer, BatchNormBase):
+    if not isinstance(layer, CanWait):
         return LayerReport(name, True, None, None)
     if activation := getattr(layer, "activation", None):
         return LayerReport(name, True, activation, None)
-    if layer not in analysis.patterns:
-        reason = analysis.reasons.get(layer, "no traced forward calls it")
-    else:
-        reason = obstacles.get(layer, "convert(model, fuse=True) would fuse it")
-    fused = None if reason else " or ".join(sorted(analysis.patterns[layer]))
-    return LayerReport(name, True, fused, reason)
+    patterns, reason = set(), analysis.reasons.get(layer, "no traced forward calls it")
+    for site, owner, pattern in analysis.sites.get(layer, ()):
+        if site not in layer._fusion_plan and not has_format_1_plan(owner):
+            reason = "convert(model, fuse=True) would fuse it"
+        elif obstacle := site_obstacle(owner, site):
+            reason = obstacle
+        else:
+            patterns.add(pattern)
+    return LayerReport(
+        name, True, " or ".join(sorted(patterns)) or None, None if patterns else reason
+    )

@@ -3,84 +3,123 @@
 import contextlib
 import copy
 import enum
+import functools
 import random
 import sys
+import threading
 import types
 import warnings
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 # An attribute may lead to a whole trainer or data set, so copying stops this far from a module.
-_DEPTH = 3
-_LONGEST_COPIED_DEEPLY = 1000
+_DEPTH = 4
+_LONGEST = 1000
 _HOOKS = {name for name in vars(nn.Module()) if "_hooks" in name}
+_SHARED = (
+    *(types.NoneType, int, float, complex, str, bytes, slice, range, enum.Enum, type),
+    *(types.ModuleType, torch.dtype, torch.device, torch.Size, torch.memory_format, torch.layout),
+)
 
 
-def stand_in(module: nn.Module) -> nn.Module:
-    """A copy that has its own attributes and containers, and tensors without data."""
-    return _copy(module, _DEPTH, {})
+class StandIns:
+    """Copies what can be copied. Tensors, and all else that has state, become `unknown()`."""
+
+    def __init__(self, unknown: Callable[[], Any]) -> None:
+        self.unknown = unknown
+        self.copies: dict[int, Any] = {}
+
+    def of(self, value: Any, depth: int = _DEPTH) -> Any:
+        if isinstance(value, _SHARED):
+            return value
+        if id(value) not in self.copies:
+            self.copies[id(value)] = self._new(value, depth)
+        return self.copies[id(value)]
+
+    def _new(self, value: Any, depth: int) -> Any:
+        def of(item: Any) -> Any:
+            return self.of(item, depth - 1)
+
+        if isinstance(value, nn.Module) and depth > 0:
+            return self._object(value, object.__new__(type(value)), _DEPTH)
+        if isinstance(value, types.BuiltinFunctionType) and isinstance(value.__self__, _SHARED):
+            return value
+        if depth <= 0 or isinstance(value, torch.Tensor):
+            return self.unknown()
+        if isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, of(value.__self__))
+        if isinstance(value, functools.partial):
+            return functools.partial(of(value.func), *of(value.args), **of(value.keywords))
+        if isinstance(value, types.FunctionType):
+            return self._function(value, of)
+        if isinstance(value, dict):
+            is_long = len(value) > _LONGEST and depth < _DEPTH - 1  # never a module's children
+            return self.unknown() if is_long else self._container(value, list(value), of)
+        if isinstance(value, list | deque | set | tuple) and len(value) > _LONGEST:
+            return self.unknown()
+        if isinstance(value, list | deque | set):
+            return self._container(value, () if isinstance(value, set) else range(len(value)), of)
+        if isinstance(value, tuple):
+            return getattr(value, "_make", tuple)(map(of, value))
+        if type(value) is types.SimpleNamespace:
+            return self._object(value, types.SimpleNamespace(), depth)
+        is_plain = type(value).__new__ is object.__new__ and not hasattr(value, "__del__")
+        if is_plain and hasattr(value, "__dict__"):
+            return self._object(value, object.__new__(type(value)), depth)
+        return self.unknown()
+
+    def _container(self, value: Any, keys: Any, of: Callable[[Any], Any]) -> Any:
+        new = self.copies[id(value)] = copy.copy(value)
+        for key in keys:
+            new[key] = of(value[key])
+        return new
+
+    def _object(self, value: Any, new: Any, depth: int) -> Any:
+        self.copies[id(value)] = new
+        for name, item in vars(value).items():
+            vars(new)[name] = OrderedDict() if name in _HOOKS else self.of(item, depth - 1)
+        return new
+
+    def _function(self, value: Any, of: Callable[[Any], Any]) -> Any:
+        if value.__closure__ is None or value.__module__.startswith("torch."):
+            return value
+        cells = tuple(types.CellType(of(cell.cell_contents)) for cell in value.__closure__)
+        new = types.FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
+        new.__kwdefaults__ = value.__kwdefaults__
+        return new
 
 
-def _copy(value: Any, depth: int, copies: dict[int, Any]) -> Any:
-    if id(value) not in copies:
-        copies[id(value)] = value  # ends a cycle
-        copies[id(value)] = _new_copy(value, depth, copies)
-    return copies[id(value)]
+class _GlobalState:
+    """Restores the global generators, and silences what a forward says about traced values.
+
+    Those belong to the process, so the first thread to enter saves them and the last restores them.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._saved = threading.Lock(), 0, contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users > 1:
+                return
+            self._saved.callback(random.setstate, random.getstate())
+            if numpy_random := sys.modules.get("numpy.random"):
+                self._saved.callback(numpy_random.set_state, numpy_random.get_state())
+            gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+            self._saved.enter_context(torch.random.fork_rng(gpus))
+            self._saved.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._saved.close()
 
 
-def _new_copy(value: Any, depth: int, copies: dict[int, Any]) -> Any:
-    if isinstance(value, Tensor):
-        return _without_data(value)
-    if isinstance(value, types.MethodType):
-        return types.MethodType(value.__func__, _copy(value.__self__, depth, copies))
-    if isinstance(value, nn.Module) and depth >= _DEPTH - 1:
-        return _copy_object(value, _DEPTH, copies)
-    if depth == 0:
-        return value
-    if isinstance(value, dict | list | set | deque):
-        container = copy.copy(value)
-        if isinstance(container, dict | list) and len(container) <= _LONGEST_COPIED_DEEPLY:
-            for key in list(container) if isinstance(container, dict) else range(len(container)):
-                container[key] = _copy(container[key], depth - 1, copies)
-        return container
-    if type(value) is tuple:
-        return tuple(_copy(item, depth - 1, copies) for item in value)
-    is_plain = type(value).__new__ is object.__new__ or type(value) is types.SimpleNamespace
-    has_identity = isinstance(value, enum.Enum | nn.Module) or hasattr(type(value), "__del__")
-    if is_plain and hasattr(value, "__dict__") and not has_identity:
-        return _copy_object(value, depth - 1, copies)
-    return value
-
-
-def _copy_object(value: Any, depth: int, copies: dict[int, Any]) -> Any:
-    cls = type(value)
-    new = copies[id(value)] = cls() if cls is types.SimpleNamespace else object.__new__(cls)
-    for name, item in vars(value).items():
-        # Tracing calls no hooks.
-        vars(new)[name] = OrderedDict() if name in _HOOKS else _copy(item, depth, copies)
-    return new
-
-
-def _without_data(tensor: Tensor) -> Tensor:
-    shape = (0,) if nn.parameter.is_lazy(tensor) or tensor.is_nested else tensor.shape
-    dtype = torch.float32 if tensor.is_quantized else tensor.dtype
-    empty = torch.empty(shape, dtype=dtype, device="meta")
-    return nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
-
-
-@contextlib.contextmanager
-def global_state_kept() -> Iterator[None]:
-    """Restores the random generators, and silences what a forward says about traced values."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        if numpy_random := sys.modules.get("numpy.random"):
-            stack.callback(numpy_random.set_state, numpy_random.get_state())
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        stack.enter_context(torch.random.fork_rng(gpus))
-        stack.enter_context(warnings.catch_warnings())
-        warnings.simplefilter("ignore")
-        yield
+global_state_kept = _GlobalState()

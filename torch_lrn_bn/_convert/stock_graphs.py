@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
+from .._activations import ACTIVATIONS, activation_code
 from .._arguments import channel_dim_of
 
 
@@ -36,7 +37,9 @@ class _Builder:
         return fx.GraphModule(children, self.graph, name)
 
 
-def batch_norm(norm: nn.Module, channels_last: bool, activation: str | None) -> nn.Module:
+def batch_norm(
+    norm: nn.Module, channels_last: bool, activation: str | None, negative_slope: float
+) -> nn.Module:
     builder = _Builder(channels_last)
     x, side_input = builder.argument("x"), builder.argument("side_input", None)
     y: Any = builder.tracer.create_proxy("call_module", "norm", (builder.flatten(x),), {})
@@ -44,8 +47,7 @@ def batch_norm(norm: nn.Module, channels_last: bool, activation: str | None) -> 
     side_input = builder.tracer.create_proxy("call_function", getattr, (side_input, "real", 0), {})
     side_input.node.meta["is_wrapped"] = True  # unpickling traces the module again
     y = builder.unflatten(y) + side_input
-    if activation is not None:
-        y = F.relu(y) if activation == "relu" else F.relu6(y)
+    y = ACTIVATIONS[activation_code(activation)].value(y, negative_slope)
     return builder.module(y, {"norm": norm}, "FusedBatchNorm")
 
 

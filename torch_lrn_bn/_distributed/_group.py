@@ -2,20 +2,28 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
+
+from .._ops.batch_norm.sync import Peers
 
 _LOST = "not pickled"  # Stored pickles hold this text.
 
 
-def has_peers(group: Any) -> bool:
+def peers_of(group: Any) -> Peers | None:
     if not (dist.is_available() and dist.is_initialized()):
-        return False
+        return None
     if isinstance(group, str):
         raise RuntimeError(
             "This SyncBatchNorm was unpickled, and its process group cannot be. Call "
             "torch_lrn_bn.convert_sync_batchnorm(model, process_group) before training it."
         )
-    return dist.get_world_size(group) > 1  # It is -1 on a rank outside the group.
+    ranks = dist.get_world_size(group)  # It is -1 on a rank outside the group.
+    if ranks <= 1:
+        return None
+    if torch.compiler.is_dynamo_compiling():
+        return Peers((dist.group.WORLD if group is None else group).group_name, ranks)
+    return Peers(group, ranks)
 
 
 class GroupInTransit:

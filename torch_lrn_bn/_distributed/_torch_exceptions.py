@@ -2,7 +2,8 @@
 
 Both pick layers by `isinstance(layer, torch.nn.SyncBatchNorm)`, which holds for a drop-in, and
 neither has a hook. So they are wrapped, once the first such layer exists rather than on import, and
-go on treating every other module as before.
+go on treating every other module as before. Other libraries' converters pick layers likewise,
+and are stopped where they would drop an activation.
 """
 
 import functools
@@ -10,18 +11,22 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+
+from .._compat import DDP_REFUSAL_OF_CPU, children_of
 
 
 @functools.cache
 def exempt(layer_class: type[torch.nn.SyncBatchNorm]) -> None:
     _allow_on_cpu(layer_class)
     _keep_in_stock_conversion(layer_class)
+    register_module_module_registration_hook(functools.partial(_refuse_lossy_swap, layer_class))
 
 
 def _allow_on_cpu(layer_class: type[torch.nn.SyncBatchNorm]) -> None:
     """DistributedDataParallel refuses a CPU model with the layer, as torch's has no CPU kernels."""
-    name = "_passing_sync_batchnorm_handle"
+    name = DDP_REFUSAL_OF_CPU
     refuse = getattr(DistributedDataParallel, name, None)
     if refuse is None:
         return
@@ -48,3 +53,24 @@ def _keep_in_stock_conversion(layer_class: type[torch.nn.SyncBatchNorm]) -> None
         return module
 
     stock.convert_sync_batchnorm = classmethod(replace_others)
+
+
+def _refuse_lossy_swap(layer_class: Any, parent: Module, name: str, new: Module | None) -> None:
+    old = children_of(parent).get(name)
+    if not isinstance(old, layer_class) or old._is_plain() or new is None:
+        return
+    is_copy = hasattr(new, "running_mean") and not hasattr(new, "activation")
+    if is_copy and _shares_state(old, new):
+        raise RuntimeError(
+            f"Replacing {name} by a {type(new).__name__} with its statistics would lose its "
+            f"activation={old.activation!r} and data_format={old.data_format!r}. It is already "
+            "synchronised, and has a freeze() of its own. To replace it anyway, delete it first."
+        )
+
+
+def _shares_state(old: Any, new: Any) -> bool:
+    if old.running_mean is None:
+        return new.running_mean is None and new.weight is old.weight
+    return (
+        new.running_mean is not None and new.running_mean.data_ptr() == old.running_mean.data_ptr()
+    )

@@ -1,163 +1,101 @@
-"""Fuses a batch norm with its add and ReLU while the model's own forward runs.
+"""Fuses a batch norm with its add and activation while the model's own forward runs.
 
-convert() gives a module a plan: which layers are followed by a ReLU within its forward. For the
-length of a call to that module, those layers return a placeholder and run when the ReLU arrives.
-No layer holds the activation and no code is rewritten, so without the plan the model is merely
-unfused.
-
-Pickled models name `enter` and `leave` here, and hold plans as tuples of strings and numbers. A
-plan of another form therefore needs a hook of another name.
+`convert` gives a layer a plan: the sites from which it is sure to be followed by an activation.
+Called from one, the layer takes its statistics at once, and returns a placeholder for the pure
+arithmetic that is left. No layer holds the activation and no code is rewritten, so without the
+plan the model is merely unfused. Nothing outlives a call, so nothing can be left half done.
 """
 
-import functools
-import sys
-import threading
-from collections.abc import Callable
+import pkgutil
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
-from torch.nn.modules.batchnorm import _NormBase
+from torch.compiler import is_dynamo_compiling
 
-from .calls import autograd_state
-from .placeholder import Scope
+from .. import _compat
+from .._ops.batch_norm import layer as batch_norm
+from .._ops.dispatch import is_plain_eager
+from .placeholder import wait_for_activation
+from .sites import Site, meets_another_norm, running_site, site_obstacle
 
-Path = tuple[str, ...]
-# A module that takes part, its `kind` and its number of children.
-ModuleGuard = tuple[Path, str, int]
-# A module's attribute that may choose a branch, and its `branch_key`.
-FlagGuard = tuple[Path, str, object]
-# A layer to defer, and what must be as it was when traced.
-Site = tuple[Path, tuple[ModuleGuard, ...], tuple[FlagGuard, ...]]
+# In inference, waiting costs more than a pass over fewer elements than this.
+_FEWEST_ELEMENTS = 1 << 18
+_FORMAT_1_HOOK_ID = -0x4C524E
 
-# torch counts hook ids from 0 in each process, so a new hook could replace an unpickled one.
-_HOOK_ID = -0x4C524E
+# A checkpoint's second run must save what its first did, whatever has changed since.
+_first_runs: weakref.WeakKeyDictionary[nn.Module, dict[Site, bool]] = weakref.WeakKeyDictionary()
 
 
-class _ThisThread(threading.local):
-    def __init__(self) -> None:
-        self.scopes: list[Scope] = []
+class CanWait(nn.Module):
+    """A layer that `convert` can fuse."""
+
+    _fusion_plan: tuple[Site, ...] = ()
+    _original_keeps_input = True  # for backward, so that the model cannot be overwriting it
+
+    def _then(self, y: Any) -> Any:
+        """What the layer's forward does with the normalised value."""
+        return y
+
+    def _run_or_wait(self, call: batch_norm.LayerCall) -> Tensor:
+        if is_dynamo_compiling():
+            from .._ops.batch_norm.in_dynamo import run_in_graph
+
+            return run_in_graph(*batch_norm.as_plain_tuples(call))
+        if self._fusion_plan and _is_worth_waiting(call) and _may_wait(self, call):
+            return wait_for_activation(call, self._original_keeps_input)
+        return batch_norm.run(call)
 
 
-_this_thread = _ThisThread()
+def _is_worth_waiting(call: batch_norm.LayerCall) -> bool:
+    if not isinstance(call.x, Tensor) or call.side_input is not None or call.settings.activation:
+        return False
+    return call.of_batch or batch_norm.records_gradient(call) or call.x.numel() >= _FEWEST_ELEMENTS
 
 
-def set_plan(owner: nn.Module, sites: tuple[Site, ...]) -> None:
-    for hooks in (owner._forward_pre_hooks, owner._forward_hooks):
-        hooks.pop(_HOOK_ID, None)
-    owner._forward_hooks_always_called.pop(_HOOK_ID, None)
-    if sites:
-        owner._forward_pre_hooks[_HOOK_ID] = functools.partial(enter, sites)
-        # Ahead of the user's hooks, which thus see no placeholder.
-        owner._forward_hooks[_HOOK_ID] = leave
-        owner._forward_hooks.move_to_end(_HOOK_ID, last=False)  # type: ignore[attr-defined]
-        owner._forward_hooks_always_called[_HOOK_ID] = True
-
-
-def get_plan(owner: nn.Module) -> tuple[Site, ...]:
-    hook = owner._forward_pre_hooks.get(_HOOK_ID)
-    return hook.args[0] if isinstance(hook, functools.partial) else ()
-
-
-def find(module: Any, path: Path) -> Any:
-    for name in path:
-        module = module._modules.get(name)
-        if module is None:
-            break
-    return module
-
-
-def kind(module: nn.Module | None) -> str:
-    """A name rather than a class, which a pickle might fail to store or to load."""
-    cls = type(module)
-    return "norm" if isinstance(module, _NormBase) else f"{cls.__module__}.{cls.__qualname__}"
-
-
-def branch_key(value: object) -> object:
-    """What a branch on a plain attribute is likely to depend on; `...` for other values."""
-    if value is None or type(value) is str:
-        return value
-    return bool(value) if type(value) in (bool, int, float) else ...
-
-
-def obstacle(owner: nn.Module, site: Site) -> str | None:
-    """Why a planned layer cannot be fused just now."""
-    _, modules, flags = site
-    for path, traced_kind, children in modules:
-        module = find(owner, path)
-        if kind(module) != traced_kind or len(module._modules) != children:
-            return f"{'.'.join(path)} has changed since convert()"
-        if (
-            len(module._forward_pre_hooks) > (_HOOK_ID in module._forward_pre_hooks)
-            or len(module._forward_hooks) > (_HOOK_ID in module._forward_hooks)
-            or module._backward_hooks
-            or module._backward_pre_hooks
-        ):
-            return f"{'.'.join(path)} has a hook"
-        if "forward" in module.__dict__ or module._compiled_call_impl is not None:
-            return f"{'.'.join(path)} is compiled or has had its forward replaced"
-    for path, name, key in flags:
-        if branch_key(getattr(find(owner, path), name, ...)) != key:
-            return f"{'.'.join((*path, name))} has changed since convert()"
-    return None
-
-
-def _is_observed() -> bool:
-    """Whether something other than plain eager code would meet a placeholder."""
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
-        or torch._C._get_tracing_state()
-        or torch._C._are_functorch_transforms_active()
-        # True between the graphs of a compiled model.
-        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+def _may_wait(layer: CanWait, call: batch_norm.LayerCall) -> bool:
+    if not (_compat.CAN_FUSE and is_plain_eager((call.scale,)) and is_ordinary(call.x)):
+        return False
+    if _compat.is_between_compiled_graphs() or not batch_norm.has_fixed_statistics(call):
+        return False
+    site, owner = running_site(layer, layer._fusion_plan)
+    if site is None:
+        return False
+    # Every rank must gather in one order, forwards and backwards, even if only some of them fuse.
+    if call.peers is not None and meets_another_norm(site):
+        return False
+    waits = not _compat.has_global_hooks() and any(
+        other[:3] == site[:3] and site_obstacle(owner, other) is None
+        for other in layer._fusion_plan
     )
+    if _compat.saved_tensor_hooks() is None:
+        return waits
+    decisions = _first_runs.setdefault(layer, {})
+    if not _compat.is_in_backward():
+        decisions[site] = waits
+    return decisions.get(site, waits)
 
 
-def enter(sites: tuple[Site, ...], owner: nn.Module, args: object) -> None:
-    if torch.compiler.is_dynamo_compiling():
-        return
-    # A KeyboardInterrupt skips `leave`.
-    scopes = [scope for scope in _this_thread.scopes if scope.owner() not in (None, owner)]
-    _this_thread.scopes = scopes
-    if _HOOK_ID in owner._forward_hooks and not _is_observed():
-        layer_ids = {id(find(owner, site[0])) for site in sites if not obstacle(owner, site)}
-        scopes.append(Scope(owner, layer_ids))
+def is_ordinary(x: Tensor) -> bool:
+    """A subclass may ride along, but not one that has ops of its own."""
+    return type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not x.is_nested
 
 
-def leave(owner: nn.Module, args: object, output: object) -> Tensor | None:
-    if torch.compiler.is_dynamo_compiling():
-        return None
-    scopes = _this_thread.scopes
-    for index, scope in enumerate(scopes):
-        if scope.owner() is owner:
-            del scopes[index:]
-            forward_raised = output is None and sys.exc_info()[0] is not None
-            return None if forward_raised else scope.close(output)
-    return None
+def drop_format_1_plan(owner: nn.Module) -> bool:
+    """Format 1 kept a module's plan in two hooks. Returns whether it had them."""
+    return _compat.remove_forward_hooks(owner, _FORMAT_1_HOOK_ID) is not None
 
 
-def try_defer(layer: nn.Module, x: Tensor) -> Tensor | None:
-    """A placeholder for layer(x) if a running module has planned to fuse it."""
-    if torch.compiler.is_dynamo_compiling() or type(x) is not Tensor:
-        return None
-    for scope in reversed(_this_thread.scopes):
-        if id(layer) in scope.layer_ids and scope.owner() is not None:
-            # A checkpoint inside the forward runs again outside it, and must save the same tensors.
-            if scope.saved_tensor_hooks == autograd_state().saved_tensor_hooks:
-                return None if _is_observed() else scope.defer(layer, x)
-            break
-    return None
+def has_format_1_plan(owner: nn.Module) -> bool:
+    return _compat.has_forward_hook(owner, _FORMAT_1_HOOK_ID)
 
 
-def run_deferred(is_due: Callable[[nn.Module], bool]) -> None:
-    """Runs, unfused, the waiting layers whose effects must not change places with the caller's."""
-    if torch.compiler.is_dynamo_compiling():
-        return
-    for scope in _this_thread.scopes:
-        if scope.saved_tensor_hooks == autograd_state().saved_tensor_hooks:
-            for layer in [call.layer for call in scope.waiting if is_due(call.layer)]:
-                scope.run_waiting(layer)
+def enter(sites: object, owner: nn.Module, args: object) -> None:
+    """Format 1 pickles name this hook and the next. It plans their fusion anew, at the first call."""
+    if not is_dynamo_compiling() and is_plain_eager(()) and drop_format_1_plan(owner):
+        pkgutil.resolve_name("torch_lrn_bn._convert.analysis:plan_again")(owner)
+
+
+def leave(owner: nn.Module, args: object, output: object) -> None:
+    """See `enter`."""

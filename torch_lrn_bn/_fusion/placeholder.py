@@ -1,18 +1,18 @@
-"""A batch norm call that waits for its add and ReLU, and the tensor that stands for its result.
+"""The tensor that stands for a batch norm's output until its add and activation arrive.
 
-The plan says that the ReLU will come. If anything else comes instead, on a path that tracing did
-not see, the placeholder turns into the tensor that the unfused model would have had.
+The plan says that they will. If anything else comes instead, the placeholder turns into the tensor
+that the unfused model would have had, or where that is too late, raises.
 """
 
-import copy
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from .calls import METADATA, autograd_state, classify
+from .. import _compat
+from .._ops.batch_norm import layer as batch_norm
+from .._patterns import METADATA, Step, classify
 
 _METADATA_READERS = {
     reader if callable(reader) else reader.__get__
@@ -20,120 +20,82 @@ _METADATA_READERS = {
 }
 
 
-def _version(tensor: Tensor | None) -> int:
-    return 0 if tensor is None or tensor.is_inference() else tensor._version
+class AutogradState(NamedTuple):
+    """What no_grad, an autograd.Function's forward and checkpointing change."""
+
+    grad: bool
+    forward_grad: bool
+    saved_tensor_hooks: object
 
 
-def _unplanned(event: str) -> RuntimeError:
-    return RuntimeError(
-        f"{event}, on a path that convert() did not see when it fused that layer with its ReLU. "
-        "Call convert() again with the model set up as it is now, or call it with fuse=False."
+def autograd_state() -> AutogradState:
+    return AutogradState(
+        torch.is_grad_enabled(), _compat.forward_grad_is_enabled(), _compat.saved_tensor_hooks()
     )
 
 
-class DeferredCall:
-    def __init__(self, layer: Any, x: Tensor) -> None:
-        self.layer = layer
-        self.x: Tensor = x
-        self.x_version = _version(x)
-        self.state = autograd_state()
-        self.has_run = False
-
-    def run(self, side_input: Tensor | None, activation: str | None) -> Tensor:
-        if _version(self.x) != self.x_version:
-            raise _unplanned("A batch norm's input was modified in place")
-        layer = self.layer
-        if self.has_run:
-            # A second user must not count the batch twice.
-            layer = object.__new__(type(layer))
-            vars(layer).update(vars(self.layer), _buffers=copy.deepcopy(self.layer._buffers))
-        self.has_run = True
-        return layer._run(self.x, side_input, activation)
+def _unplanned(event: str) -> NoReturn:
+    raise RuntimeError(
+        f"{event}, in code that convert() did not see when it fused that layer with its "
+        "activation. Call convert() again with the model set up as it is now, or with fuse=False."
+    )
 
 
-class Scope:
-    """One call of a module that has a plan."""
+class _Promise(NamedTuple):
+    """What a placeholder stands for: the call, and a side input once one has been added."""
 
-    def __init__(self, owner: torch.nn.Module, layer_ids: set[int]) -> None:
-        self.owner = weakref.ref(owner)
-        self.layer_ids = layer_ids
-        self.saved_tensor_hooks = autograd_state().saved_tensor_hooks
-        self.waiting: list[DeferredCall] = []
-        # Weak, so that inputs are freed as early as without fusion.
-        self.placeholders: list[weakref.ref[Placeholder]] = []
+    call: batch_norm.LayerCall
+    statistics: batch_norm.Statistics
+    original_keeps_input: bool
+    state: AutogradState
+    versions: int
+    side_input: Tensor | None = None
 
-    def defer(self, layer: torch.nn.Module, x: Tensor) -> Tensor:
-        self.run_waiting(layer)
-        self.waiting.append(DeferredCall(layer, x))
-        return self.placeholder(self.waiting[-1], None)
-
-    def placeholder(self, call: DeferredCall, side_input: Tensor | None) -> Tensor:
-        tensor = Tensor._make_subclass(Placeholder, call.x.new_empty(0))
-        tensor.promise = _Promise(self, call, side_input)
-        self.placeholders.append(weakref.ref(tensor))
-        return tensor
-
-    def run_waiting(self, layer: torch.nn.Module | None = None) -> None:
-        """Keeps running statistics right where a result is never used, or a layer is reused."""
-        for call in [call for call in self.waiting if layer in (None, call.layer)]:
-            for tensor in self._alive():
-                if tensor.promise.call is call:
-                    _settle(tensor)
-            if not call.has_run:
-                self.waiting.remove(call)
-                call.run(None, None)
-
-    def close(self, output: object) -> Tensor | None:
-        """Leaves no placeholder behind. Returns what replaces `output`, if anything does."""
-        result = output.promise.result if isinstance(output, Placeholder) else None
-        for tensor in self._alive():
-            if tensor is not output or result is None:
-                _settle(tensor)
-        self.run_waiting()
-        return result
-
-    def _alive(self) -> list["Placeholder"]:
-        tensors = (reference() for reference in self.placeholders)
-        return [tensor for tensor in tensors if isinstance(tensor, Placeholder)]
-
-
-class _Promise:
-    """What a placeholder stands for: the call, plus a side input once one has been added."""
-
-    def __init__(self, scope: Scope, call: DeferredCall, side_input: Tensor | None) -> None:
-        self.scope = scope
-        self.call = call
-        self.result: Tensor | None = None  # of an in-place activation
-        self.add(side_input)
-
-    def add(self, side_input: Tensor | None) -> None:
-        self.side_input = side_input
-        self.side_version = _version(side_input)
-
-    def is_open(self) -> bool:
-        return not self.call.has_run and self.call.state == autograd_state()
-
-    def takes(self, side_input: object, is_first_operand: bool) -> bool:
+    def takes(self, side_input: Any, is_first_operand: bool) -> bool:
         x = self.call.x
         return (
             self.side_input is None
-            and type(side_input) is Tensor
+            and type(side_input) is type(x)
             and side_input.layout == torch.strided
             and not side_input.is_nested
             and side_input.shape == x.shape
             and side_input.dtype == x.dtype
             and side_input.device == x.device
-            # A sum has the memory layout of its first operand.
-            and (is_first_operand or side_input.stride() == x.stride())
-            and self.is_open()
+            # A sum has the memory layout and the metadata of its first operand.
+            and (is_first_operand or (type(x) is Tensor and side_input.stride() == x.stride()))
         )
 
-    def fulfil(self, activation: str | None) -> Tensor:
-        if _version(self.side_input) != self.side_version:
-            raise _unplanned("A tensor added to a batch norm's output was modified in place")
-        if not self.call.has_run:
-            self.scope.waiting.remove(self.call)
-        return self.call.run(self.side_input, activation)
+    def plus(self, side_input: Tensor) -> "_Promise":
+        versions = self.versions + _compat.version_of(side_input)
+        return _Promise(*self[:-2], versions, side_input)
+
+    def fulfil(self, step: Step | None) -> Tensor:
+        if _versions(self.call) + _compat.version_of(self.side_input) != self.versions:
+            _unplanned("An input of a batch norm or of its add was modified in place")
+        call = self.call
+        if step is not None or self.side_input is not None:
+            call = batch_norm.with_tail(call, self.side_input, step, self.original_keeps_input)
+        return batch_norm.normalize(call, self.statistics)
+
+
+def _versions(call: batch_norm.LayerCall) -> int:
+    version_of = _compat.version_of
+    return version_of(call.x) + version_of(call.scale) + version_of(call.offset)
+
+
+def wait_for_activation(call: batch_norm.LayerCall, original_keeps_input: bool) -> Tensor:
+    batch_norm.check_before_waiting(call)
+    statistics = batch_norm.take_statistics(call)
+    return _placeholder(
+        _Promise(call, statistics, original_keeps_input, autograd_state(), _versions(call))
+    )
+
+
+def _placeholder(promise: _Promise) -> Tensor:
+    x = promise.call.x
+    tensor = _compat.make_wrapper_tensor(Placeholder, x.shape, dtype=x.dtype, device=x.device)
+    tensor.promise = promise
+    return tensor
 
 
 class Placeholder(Tensor):
@@ -148,52 +110,54 @@ class Placeholder(Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        fusable = classify(func, args, kwargs)
-        if fusable is None:
-            if func in _METADATA_READERS and args[0].promise.result is None:
-                return func(args[0].promise.call.x, *args[1:], **kwargs)
-        elif fusable.name == "add":
-            for index in (0,) if fusable.in_place else (0, 1):
-                if isinstance(args[index], Placeholder):
-                    promise, other = args[index].promise, _real(args[1 - index])
-                    if other is args[index] or not promise.takes(other, index == 0):
-                        break
-                    if not fusable.in_place:
-                        return promise.scope.placeholder(promise.call, other)
-                    promise.add(other)
-                    return args[0]
-        elif (promise := args[0].promise).is_open() and (
-            fusable.name == "relu" or promise.side_input is None
-        ):
-            result = promise.fulfil(fusable.name)
-            if fusable.in_place:
-                promise.result = result
-            return result
-        return func(*_real(args), **_real(kwargs))
+        if (step := classify(func, args, kwargs)) is not None:
+            if (result := _take_step(step, *args[: 1 + (step.name == "add")])) is not None:
+                return result
+        elif func in _METADATA_READERS:
+            return func(args[0].promise.call.x, *args[1:], **kwargs)
+        _settle_all((args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
+        _unplanned("A batch norm's output went straight to native code")
 
 
-def _real(value: Any) -> Any:
-    if isinstance(value, Placeholder):
-        state = autograd_state()
-        in_function = not state.forward_grad and not torch.is_inference_mode_enabled()
-        if in_function and value.promise.call.state.grad:
+def _take_step(step: Step, first: Any, second: Any = None) -> Tensor | None:
+    is_first = type(first) is Placeholder
+    waiting, other = (first, second) if is_first else (second, first)
+    if type(waiting) is not Placeholder or waiting.promise.state != autograd_state():
+        return None
+    promise = waiting.promise
+    if step.name == "identity":
+        return waiting
+    if step.name == "add":
+        _settle_all(other)
+        if other is waiting or (step.in_place and not is_first):
+            return None
+        if not promise.takes(other, is_first):
+            return None
+        if not step.in_place:
+            return _placeholder(promise.plus(other))
+        waiting.promise = promise.plus(other)
+        return waiting
+    result = promise.fulfil(step)
+    if not step.in_place:
+        return result
+    _compat.become(waiting, result)
+    return waiting
+
+
+def _settle_all(value: Any) -> None:
+    """Turns each placeholder into a plain tensor, wherever the model has put that very object."""
+    if type(value) is Placeholder:
+        promise = value.promise
+        in_function = not (_compat.forward_grad_is_enabled() or torch.is_inference_mode_enabled())
+        if in_function and promise.state.grad:
             # Function.apply has already taken the placeholder for a tensor without a gradient.
-            raise _unplanned("A batch norm's output went to an autograd.Function")
-        return _settle(value) if value.promise.result is None else value.promise.result
-    if isinstance(value, dict):
-        return {key: _real(item) for key, item in value.items()}
-    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
-        items = [_real(item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    return value
-
-
-def _settle(placeholder: Placeholder) -> Tensor:
-    """Turns this very object into a plain tensor, wherever the model has put it."""
-    promise = placeholder.promise
-    with torch.set_grad_enabled(promise.call.state.grad):
-        value = promise.fulfil(None) if promise.result is None else promise.result
-        del placeholder.promise
-        placeholder.__class__ = Tensor  # type: ignore[assignment]
-        placeholder.data = torch.empty_like(value)
-        return placeholder.copy_(value)
+            _unplanned("A batch norm's output went to an autograd.Function")
+        with torch.set_grad_enabled(promise.state.grad):
+            _compat.become(value, promise.fulfil(None))
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _settle_all(item)

@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Proxy
 
-from .._arguments import activation_code, channel_dim_of
-from .._fusion import try_defer
-from ._batch_norm_base import BatchNormBase
+from .._activations import DEFAULT_SLOPE, activation_code
+from .._arguments import channel_dim_of
+from .._compat import is_exporting_to_onnx
+from .._ops.standard import cast
+from ._batch_norm_base import BatchNormBase, is_leaving_training
 from ._fx import record_as_leaf
 from ._keras import layer_from_keras
 
@@ -18,9 +21,24 @@ from ._keras import layer_from_keras
 class FusedBatchNorm(BatchNormBase):
     """Batch norm, an optional add and an optional activation in one call, at any rank from 2 up.
 
-    The positional arguments and the `state_dict` are those of `torch.nn.BatchNorm2d`. `data_format`
-    says which axis holds the channels, and `activation` is None, "relu" or "relu6".
+    The positional arguments and the `state_dict` are those of `torch.nn.BatchNorm2d`.
+
+    Args:
+        num_features: The number of channels, C.
+        eps: Added to the variance. It may be 0.
+        momentum: The weight of a new batch in the running statistics; None averages all batches.
+        affine: Whether there is a `weight` and a `bias`.
+        track_running_stats: Whether there are running statistics for eval to use.
+        data_format: "NCHW" for channels on axis 1, or "NHWC" for the last axis.
+        activation: None, "relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu" or "gelu_tanh".
+        negative_slope: For "leaky_relu"; any finite number.
+
+    Shape:
+        The input, the side input and the output are all `(N, C, *)`, or `(N, *, C)` for "NHWC".
     """
+
+    activation: str | None = None
+    negative_slope: float = DEFAULT_SLOPE
 
     def __init__(
         self,
@@ -34,16 +52,20 @@ class FusedBatchNorm(BatchNormBase):
         *,
         data_format: str = "NCHW",
         activation: str | None = None,
+        negative_slope: float = DEFAULT_SLOPE,
     ) -> None:
         channel_dim_of(data_format)
         activation_code(activation)
         if not (math.isfinite(eps) and eps >= 0):
             raise ValueError(f"eps must be finite and at least 0, but got {eps!r}")
+        if not math.isfinite(negative_slope):
+            raise ValueError(f"negative_slope must be finite, but got {negative_slope!r}")
         super().__init__(
             num_features, eps, momentum, affine, track_running_stats, device=device, dtype=dtype
         )
         self.data_format = data_format
         self.activation = activation
+        self.negative_slope = negative_slope
 
     @classmethod
     def from_keras(
@@ -60,9 +82,8 @@ class FusedBatchNorm(BatchNormBase):
         """`activation(batch_norm(x) + side_input)`."""
         if isinstance(x, Proxy) and (node := record_as_leaf(self, x, side_input)) is not None:
             return node
-        is_plain = side_input is None and self.activation is None
-        deferred = try_defer(self, x) if is_plain else None
-        return self._run(x, side_input, self.activation) if deferred is None else deferred
+        code = activation_code(self.activation)
+        return self._run_or_wait(self._call(x, side_input, code, self.negative_slope))
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
@@ -70,6 +91,8 @@ class FusedBatchNorm(BatchNormBase):
 
     def extra_repr(self) -> str:
         options = f"data_format={self.data_format!r}, activation={self.activation!r}"
+        if self.activation == "leaky_relu":
+            options += f", negative_slope={self.negative_slope}"
         return f"{super().extra_repr()}, {options}"
 
 
@@ -88,13 +111,53 @@ class DropInBatchNorm(BatchNormBase):
     """Refuses and returns what torch's layers do. List it before the torch class as a base."""
 
     def forward(self, input: Tensor) -> Tensor:
-        # torch's result is contiguous or channels_last, and a `view` that follows relies on that.
-        if isinstance(input, Tensor) and not (input.is_contiguous() or _is_channels_last(input)):
-            input = input.contiguous()
-        return BatchNormBase.forward(self, input)
+        if isinstance(input, Proxy) and (node := record_as_leaf(self, input)) is not None:
+            return node
+        if self._runs_as_torchs(input):
+            return self._torchs_forward(input)
+        return self._run_or_wait(self._call(self._laid_out_as_by_torch(input)))
 
-    def _check_batch(self, x: Tensor) -> None:
-        channels = x.shape[1]
+    def _runs_as_torchs(self, x: Tensor) -> bool:
+        if not isinstance(x, Tensor):
+            return False
+        training = self.training and not self.frozen
+        if self.eps <= 0:  # what that means depends on torch's version
+            vector = torch.ones(1)
+            of_batch = training or self.running_mean is None
+            F.batch_norm(torch.zeros(2, 1), vector, vector.clone(), training=of_batch, eps=self.eps)
+        if not is_leaving_training(training):
+            return False
+        # torch's op can do none of these in a graph.
+        if self.running_mean is None and is_exporting_to_onnx():
+            return False
+        is_special = self.momentum is None or self._biased_running_var
+        return not training or not (is_special or self._peers() is not None)
+
+    def _torchs_forward(self, x: Tensor) -> Tensor:
+        self._check_input_dim(x)
+        weight, bias, mean, variance, batches = self._tensors()
+        training = self.training and not self.frozen
+        if training and not self.track_running_stats:
+            mean = variance = None
+        elif training and batches is not None:
+            batches.add_(1)
+        if self.frozen:
+            weight, bias = (v if v is None else v.detach() for v in (weight, bias))
+        if mean is not None:  # torch wants one dtype for all four
+            weight, bias = (v if v is None else cast(v, mean.dtype) for v in (weight, bias))
+        of_batch = training or mean is None
+        momentum = 0.0 if self.momentum is None else self.momentum
+        return F.batch_norm(x, mean, variance, weight, bias, of_batch, momentum, self.eps)
+
+    @staticmethod
+    def _laid_out_as_by_torch(x: Tensor) -> Tensor:
+        """torch's result is contiguous or channels_last, and a `view` that follows relies on it."""
+        if isinstance(x, Tensor) and not (x.is_contiguous() or _is_channels_last(x)):
+            return x.contiguous()
+        return x
+
+    def _check_batch(self, x: Tensor, channel_dim: int) -> None:
+        channels = x.shape[channel_dim]
         if x.numel() == channels and channels != 0:
             raise ValueError(
                 f"Expected more than 1 value per channel when training, got input size {x.shape}"
@@ -102,12 +165,12 @@ class DropInBatchNorm(BatchNormBase):
 
 
 class BatchNorm1d(DropInBatchNorm, torch.nn.BatchNorm1d):
-    """A drop-in for `torch.nn.BatchNorm1d`."""
+    """A drop-in for `torch.nn.BatchNorm1d`, with its arguments. It takes `(N, C)` or `(N, C, L)`."""
 
 
 class BatchNorm2d(DropInBatchNorm, torch.nn.BatchNorm2d):
-    """A drop-in for `torch.nn.BatchNorm2d`."""
+    """A drop-in for `torch.nn.BatchNorm2d`, with its arguments. It takes `(N, C, H, W)`."""
 
 
 class BatchNorm3d(DropInBatchNorm, torch.nn.BatchNorm3d):
-    """A drop-in for `torch.nn.BatchNorm3d`."""
+    """A drop-in for `torch.nn.BatchNorm3d`, with its arguments. It takes `(N, C, D, H, W)`."""

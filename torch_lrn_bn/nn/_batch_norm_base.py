@@ -6,14 +6,19 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
-from torch.nn.modules.batchnorm import _NormBase
 
-from .._arguments import activation_code, channel_dim_of, promote_under_autocast
-from .._autograd import call_fused_batch_norm, call_training_batch_norm
-from .._fusion import try_defer
-from .._running_stats import update_running_stats
+from .. import _compat
+from .._activations import DEFAULT_SLOPE, NO_ACTIVATION
+from .._arguments import channel_dim_of, promote_under_autocast
+from .._compat import buffers_of, parameters_of
+from .._fusion import CanWait
+from .._ops.batch_norm.arguments import UNTRACKED, Settings, Tracking
+from .._ops.batch_norm.layer import LayerCall
+from .._ops.batch_norm.op import masks_by_y
+from .._ops.batch_norm.sync import Peers
+from .._ops.dispatch import is_plain_eager
 from ._fx import record_as_leaf, refuse_scripting
 
 _Self = TypeVar("_Self", bound="BatchNormBase")
@@ -23,7 +28,14 @@ _get_parameters = itemgetter("weight", "bias")
 _get_buffers = itemgetter(*_STATISTICS, "num_batches_tracked")
 
 
-class BatchNormBase(_NormBase):
+def is_leaving_training(training: bool) -> bool:
+    """Whether a graph is being captured for tools that know only torch's batch norm."""
+    if is_dynamo_compiling():
+        return not training or _compat.is_exporting()
+    return _compat.is_exporting() or _compat.is_jit_tracing()
+
+
+class BatchNormBase(CanWait, _compat.NormBase):
     """It is not a `_BatchNorm`, because torch's `convert_sync_batchnorm` replaces each of those.
 
     Its settings have defaults on the class, so a layer pickled before one existed still loads.
@@ -32,6 +44,7 @@ class BatchNormBase(_NormBase):
     data_format: str = "NCHW"
     frozen: bool = False
     _biased_running_var: bool = False  # as in Keras 3
+    _skipped: Tensor | None = None
     _training_when_unfrozen: bool = True
     _trainable_when_unfrozen: tuple[str, ...] = ()
 
@@ -40,22 +53,30 @@ class BatchNormBase(_NormBase):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy) and (node := record_as_leaf(self, input)) is not None:
             return node
-        deferred = try_defer(self, input)
-        return self._run(input, None, None) if deferred is None else deferred
+        return self._run_or_wait(self._call(input))
 
-    def _run(self, x: Tensor, side_input: Tensor | None, activation: str | None) -> Tensor:
-        """`activation(batch_norm(x) + side_input)`, and the update of the running statistics."""
-        dim, code = channel_dim_of(self.data_format), activation_code(activation)
-        weight, bias, mean, variance, counter = self._tensors()
+    def _call(
+        self,
+        x: Tensor,
+        side_input: Tensor | None = None,
+        activation: int = NO_ACTIVATION,
+        negative_slope: float = DEFAULT_SLOPE,
+    ) -> LayerCall:
+        """Checks the input, and says what the layer is to do with it as it stands now."""
+        dim = channel_dim_of(self.data_format)
+        weight, bias, mean, variance, batches = self._tensors()
         training = self.training and not self.frozen
         of_batch = training or (mean is None and variance is None)
-        has_shape = isinstance(x, Tensor)  # and not an fx proxy
-        if has_shape:
+        peers = self._peers() if training else None
+        if isinstance(x, Tensor):  # and not an fx proxy
             self._check_input_dim(x)
             if weight is None and mean is not None:
                 _check_channels(x, dim, mean.shape[0])
-            if of_batch:
-                self._check_batch(x)
+            if peers is not None:
+                # Before the collective, which cannot survive rows of different lengths.
+                _check_channels(x, dim, self.num_features if weight is None else weight.shape[0])
+            elif of_batch:
+                self._check_batch(x, dim)
         if side_input is not None:
             x, side_input = promote_under_autocast(x, side_input)
         if self.frozen:
@@ -63,53 +84,43 @@ class BatchNormBase(_NormBase):
             weight, bias = (
                 None if tensor is None else tensor.detach() for tensor in (weight, bias)
             )
-        if not training:
-            return call_fused_batch_norm(
-                x, weight, bias, mean, variance, self.eps, dim, of_batch, 1.0, side_input, code
-            )[0]
+        if not of_batch:
+            tracking = Tracking(mean, variance)
+        elif training and self.track_running_stats:
+            momentum = self.momentum
+            skipped = self._skipped_batches(x, mean) if momentum is None else None
+            biased = self._biased_running_var
+            tracking = Tracking(mean, variance, batches, momentum, True, biased, skipped)
+        else:
+            tracking = UNTRACKED
+        settings = Settings(self.eps, dim, activation, negative_slope)
+        by_y = masks_by_y(activation, side_input)
+        return LayerCall(x, weight, bias, side_input, settings, of_batch, tracking, by_y, peers)
 
-        y, batch_mean, unbiased, biased, count = self._normalize_batch(
-            x, weight, bias, dim, side_input, code
-        )
-        if count is None and is_exporting():  # the program may be given an empty batch later
-            count = x.new_full((), x.numel(), dtype=torch.float64)
-        is_empty = count is None and has_shape and x.numel() == 0
-        if self.track_running_stats and mean is not None and not is_empty:
-            batch_variance = biased if self._biased_running_var else unbiased
-            update_running_stats(
-                mean, variance, counter, batch_mean, batch_variance, self.momentum, count
-            )
-        return y
+    def _skipped_batches(self, x: Tensor, mean: Tensor | None) -> Tensor | None:
+        """How many of the counted batches each channel has left out. Graphs do without it."""
+        if mean is None or not is_plain_eager((x,)) or type(mean) is not Tensor:
+            return None
+        if self._skipped is None or self._skipped.shape != mean.shape or self._skipped.is_meta:
+            self._skipped = torch.zeros_like(mean)
+        self._skipped = self._skipped.to(mean.device)
+        return self._skipped
 
     def _tensors(self) -> tuple[Any, ...]:
         """The parameters and buffers. Module.__getattr__ takes as long as a small kernel."""
         if not is_dynamo_compiling():
             try:
-                return _get_parameters(self._parameters) + _get_buffers(self._buffers)
+                return _get_parameters(parameters_of(self)) + _get_buffers(buffers_of(self))
             except KeyError:  # parametrized, pruned or a replica
                 pass
         return self.weight, self.bias, self.running_mean, self.running_var, self.num_batches_tracked
 
-    def _check_batch(self, x: Tensor) -> None:
+    def _check_batch(self, x: Tensor, channel_dim: int) -> None:
         """Refuses an input that the layer will not take statistics of."""
 
-    def _normalize_batch(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        channel_dim: int,
-        side_input: Tensor | None,
-        activation: int,
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
-        """The training step: y, the mean, the unbiased and the biased variance, and a count.
-
-        The count of values a channel is for statistics of more than `x`; otherwise it is None.
-        """
-        out = call_training_batch_norm(
-            x, weight, bias, None, None, self.eps, channel_dim, True, 1.0, side_input, activation
-        )
-        return out[0], out[1], out[2], out[4], None
+    def _peers(self) -> Peers | None:
+        """Who else's batches count in training."""
+        return None
 
     def freeze(self: _Self) -> _Self:
         """Fixes the statistics and the parameters, whatever `train()` is called later."""
@@ -145,9 +156,9 @@ class BatchNormBase(_NormBase):
     def _widen_statistics(self) -> None:
         """16 bits would overflow, and lose the small steps of a running average."""
         for name in _STATISTICS:
-            buffer = self._buffers.get(name)
+            buffer = buffers_of(self).get(name)
             if buffer is not None and buffer.dtype in _NARROW:
-                self._buffers[name] = buffer.float()
+                buffers_of(self)[name] = buffer.float()
 
     def reset_running_stats(self) -> None:
         self._widen_statistics()  # the constructor comes through here
@@ -155,19 +166,20 @@ class BatchNormBase(_NormBase):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
+        vars(self).pop("_skipped", None)
         self._widen_statistics()  # assign=True brings the checkpoint's dtype
 
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
-        before = dict(self._buffers)
+        before = dict(buffers_of(self))
         super()._apply(fn, recurse)
         for name in (*_STATISTICS, "num_batches_tracked"):
-            old, new = before.get(name), self._buffers.get(name)
+            old, new = before.get(name), buffers_of(self).get(name)
             if old is None or new is None or new.dtype == old.dtype:
                 continue
             if not old.is_floating_point():  # Module.type() casts the counter too
-                self._buffers[name] = old.to(new.device)
+                buffers_of(self)[name] = old.to(new.device)
             elif new.dtype in _NARROW:
-                self._buffers[name] = old.to(new.device, torch.float32)
+                buffers_of(self)[name] = old.to(new.device, torch.float32)
         self._widen_statistics()
         return self
 

@@ -5,6 +5,8 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import Proxy
 
+from .._compat import has_forward_hooks
+
 
 def record_as_leaf(layer: torch.nn.Module, x: Proxy, *more: Any) -> Any:
     """Records `layer(x, *more)` as one node, so that the traced model follows `train` and `eval`.
@@ -13,9 +15,9 @@ def record_as_leaf(layer: torch.nn.Module, x: Proxy, *more: Any) -> Any:
     traced model itself, and so has to be traced through.
     """
     tracer: Any = x.tracer
-    if tracer.root is layer:
+    if getattr(tracer, "root", layer) is layer:
         return None
-    if layer._forward_hooks or layer._forward_pre_hooks:
+    if has_forward_hooks(layer):
         # The tracer is recording the hooks already, and a module call would run them again.
         return tracer.create_proxy("call_method", "forward", (layer, x, *more), {})
     return tracer.create_proxy("call_module", tracer.path_of_module(layer), (x, *more), {})

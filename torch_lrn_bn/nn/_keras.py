@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from .._compat import parameters_of
 from ._batch_norm_base import BatchNormBase
 
 _Layer = TypeVar("_Layer", bound=BatchNormBase)
@@ -33,7 +34,7 @@ def layer_from_keras(
     layer._biased_running_var = True
     for name in {"weight", "bias"} - state.keys() if layer.affine else ():
         # As a buffer it is never trained, and the state_dict keeps BatchNorm2d's keys.
-        layer.register_buffer(name, layer._parameters.pop(name).detach())  # type: ignore[union-attr]
+        layer.register_buffer(name, parameters_of(layer).pop(name).detach())
     with torch.no_grad():
         for name, value in state.items():
             getattr(layer, name).copy_(value)

@@ -4,10 +4,11 @@ import operator
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from .._arguments import channel_dim_of
-from .._autograd import call_lrn
-from ._fx import refuse_scripting
+from .._ops.lrn import call_lrn, options_of_torchs
+from ._fx import record_as_leaf, refuse_scripting
 
 
 def _check_integer(name: str, value: int, least: int) -> None:
@@ -18,8 +19,14 @@ def _check_integer(name: str, value: int, least: int) -> None:
 class LRN(torch.nn.Module):
     """TensorFlow's local response normalization: `x / (bias + alpha * sum(x^2)) ** beta`.
 
-    The sum runs over the channels within `depth_radius` of each one, and `alpha` is not divided by
-    the size of that window. `radius_after`, if given, is its reach towards higher channels.
+    Args:
+        depth_radius: The sum runs over the channels within this distance of each one.
+        bias, alpha, beta: As in the formula. `alpha` is not divided by the window's size.
+        data_format: "NCHW" for channels on axis 1, or "NHWC" for the last axis.
+        radius_after: The window's reach towards higher channels, if it is not `depth_radius`.
+
+    Shape:
+        The input and the output are `(N, C, *)`, or `(N, *, C)` for "NHWC".
     """
 
     __prepare_scriptable__ = refuse_scripting
@@ -50,13 +57,26 @@ class LRN(torch.nn.Module):
     def from_onnx(
         cls, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
     ) -> "LRN":
-        """The layer for an ONNX `LRN` node's attributes, or for a Caffe layer's.
+        """The layer for an ONNX `LRN` node's attributes.
 
         `alpha` is divided by `size`, and an even window reaches further towards higher channels.
         """
         _check_integer("size", size, 1)
         radius_after = None if size % 2 else size // 2
         return cls((size - 1) // 2, bias, alpha / size, beta, radius_after=radius_after)
+
+    @classmethod
+    def from_caffe(
+        cls, local_size: int = 5, alpha: float = 1.0, beta: float = 0.75, k: float = 1.0
+    ) -> "LRN":
+        """The layer for a Caffe `LRN` layer's parameters, with `norm_region: ACROSS_CHANNELS`.
+
+        `alpha` is divided by `local_size`, which must be odd, as in Caffe.
+        """
+        _check_integer("local_size", local_size, 1)
+        if local_size % 2 == 0:
+            raise ValueError(f"local_size must be odd, as in Caffe, but got {local_size}")
+        return cls.from_onnx(local_size, alpha, beta, k)
 
     def forward(self, input: Tensor) -> Tensor:
         dim = channel_dim_of(self.data_format)
@@ -73,7 +93,7 @@ class LRN(torch.nn.Module):
 
 
 class LocalResponseNorm(torch.nn.LocalResponseNorm):
-    """A drop-in for `torch.nn.LocalResponseNorm`."""
+    """A drop-in for `torch.nn.LocalResponseNorm`, with its arguments. It takes `(N, C, L, *)`."""
 
     __prepare_scriptable__ = refuse_scripting
 
@@ -82,9 +102,10 @@ class LocalResponseNorm(torch.nn.LocalResponseNorm):
         super().__init__(size, alpha, beta, k)
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy) and (node := record_as_leaf(self, input)) is not None:
+            return node
         if isinstance(input, Tensor) and input.dim() < 3:
             raise ValueError(
                 f"input must have 3 or more dimensions, (N, C, ...), but got {input.dim()}"
             )
-        size = self.size
-        return call_lrn(input, size // 2, self.k, self.alpha / size, self.beta, 1, (size - 1) // 2)
+        return call_lrn(input, *options_of_torchs(self.size, self.alpha, self.beta, self.k))

@@ -3,14 +3,20 @@
 import torch
 from torch import Tensor
 
-from .._autograd import call_relu
+from .._ops.relu import call_relu
 from ._fx import refuse_scripting
 
 
-class ReLU(torch.nn.Module):
-    """`max(x, 0)`, with `relu_grad` as its gradient. It never works in place."""
+class ReLU(torch.nn.ReLU):
+    """A drop-in for `torch.nn.ReLU`, of any shape, with `relu_grad` as its gradient.
+
+    Args:
+        inplace: Whether to overwrite the input. That is left to torch's own op.
+    """
+
+    inplace = False
 
     __prepare_scriptable__ = refuse_scripting
 
     def forward(self, input: Tensor) -> Tensor:
-        return call_relu(input)
+        return super().forward(input) if self.inplace else call_relu(input)

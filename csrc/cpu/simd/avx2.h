@@ -25,10 +25,16 @@ LRN_BN_INLINE R zero_where_at_most(R v, R test, R limit) {
   return test <= limit ? R{} : v;
 }
 
+// Of the result of a comparison.
+template <class Mask>
+LRN_BN_INLINE bool all(Mask mask) {
+  return _mm256_movemask_ps((RegF)mask) == 0xff;
+}
+
 template <class F>
 LRN_BN_INLINE bool all_within(Vec<F> v, Reg<F> low, Reg<F> high) {
   const auto within = (v.low >= low) & (v.high >= low) & (at_least(v.low, v.high) <= high);
-  return _mm256_movemask_ps((RegF)within) == 0xff;
+  return all(within);
 }
 
 LRN_BN_INLINE __m256i first_dwords(int count) {
@@ -43,13 +49,35 @@ LRN_BN_INLINE Vec<double> load_first(const double* p, int count) {
   return {_mm256_maskload_pd(p, first_dwords(2 * count)),
           _mm256_maskload_pd(p + 4, first_dwords(2 * count - 8))};
 }
-LRN_BN_INLINE void store_first(float* p, Vec<float> v, int count) {
-  _mm256_maskstore_ps(p, first_dwords(count), v.low);
-  _mm256_maskstore_ps(p + 8, first_dwords(count - 8), v.high);
+
+// A masked store takes dozens of cycles on AMD, so the bytes go in halves, quarters and so on.
+LRN_BN_INLINE void store_first_bytes(char* p, __m256i all, int bytes) {
+  __m128i part = _mm256_castsi256_si128(all);
+  if (bytes & 16) {
+    _mm_storeu_si128((__m128i*)p, part);
+    part = _mm256_extracti128_si256(all, 1);
+    p += 16;
+  }
+  if (bytes & 8) {
+    _mm_storel_epi64((__m128i*)p, part);
+    part = _mm_srli_si128(part, 8);
+    p += 8;
+  }
+  uint64_t rest = _mm_cvtsi128_si64(part);
+  if (bytes & 4) {
+    memcpy(p, &rest, 4);
+    rest >>= 32;
+    p += 4;
+  }
+  if (bytes & 2) memcpy(p, &rest, 2);
 }
-LRN_BN_INLINE void store_first(double* p, Vec<double> v, int count) {
-  _mm256_maskstore_pd(p, first_dwords(2 * count), v.low);
-  _mm256_maskstore_pd(p + 4, first_dwords(2 * count - 8), v.high);
+
+template <class F>
+LRN_BN_INLINE void store_first(F* p, Vec<F> v, int count) {
+  const bool past_low = count >= kRegisterLanes<F>;
+  if (past_low) _mm256_storeu_si256((__m256i*)p, (__m256i)v.low);
+  store_first_bytes((char*)p + past_low * kRegisterBytes, (__m256i)(past_low ? v.high : v.low),
+                    count * sizeof(F));
 }
 
 // There is no 16-bit masked access: pairs go by mask, and the last value on its own.
@@ -59,8 +87,7 @@ LRN_BN_INLINE Halves load_first(const uint16_t* p, int count) {
   return pairs | ((Halves)(position == static_cast<uint16_t>(count)) & p[count - 1]);
 }
 LRN_BN_INLINE void store_first(uint16_t* p, Halves halves, int count) {
-  _mm256_maskstore_epi32((int*)p, first_dwords(count / 2), (__m256i)halves);
-  p[count - 1] = halves[count - 1];
+  store_first_bytes((char*)p, (__m256i)halves, 2 * count);
 }
 
 LRN_BN_INLINE Vec<float> widen(Halves halves, Float16) {
@@ -79,10 +106,31 @@ LRN_BN_INLINE Vec<float> widen(Halves halves, BFloat16) {
   return {(RegF)_mm256_unpacklo_epi16(__m256i{}, dealt),
           (RegF)_mm256_unpackhi_epi16(__m256i{}, dealt)};
 }
+
+// A load crosses the lanes for nothing.
+LRN_BN_INLINE Vec<float> load_widened(const BFloat16* p) {
+  const __m256i to_high_words = _mm256_setr_epi32(0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                                                  0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff);
+  const auto eight = [&](const BFloat16* from) {
+    const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)from));
+    return (RegF)_mm256_shuffle_epi8(twice, to_high_words);
+  };
+  return {eight(p), eight(p + 8)};
+}
+
+// Rounds all 16 values at once, as high and low words.
 LRN_BN_INLINE Halves narrow(Vec<float> v, BFloat16) {
-  const __m256i packed =
-      _mm256_packus_epi32((__m256i)bfloat16_bits(v.low), (__m256i)bfloat16_bits(v.high));
-  return (Halves)_mm256_permute4x64_epi64(packed, kSwapMiddleQuadwords);
+  const __m256i sort_words = _mm256_setr_epi64x(0x0d0c090805040100, 0x0f0e0b0a07060302,
+                                                0x0d0c090805040100, 0x0f0e0b0a07060302);
+  const __m256i first = _mm256_shuffle_epi8((__m256i)v.low, sort_words);
+  const __m256i second = _mm256_shuffle_epi8((__m256i)v.high, sort_words);
+  const auto high = (Halves)_mm256_unpackhi_epi64(first, second);
+  const __m256i low = _mm256_unpacklo_epi64(first, second);
+  // An average keeps the carry of low + 0x7fff + odd. It must not run over a NaN's payload.
+  const Halves carry = (Halves)_mm256_avg_epu16(low, (__m256i)((high & 1) | 0x7ffe)) >> 15;
+  const __m256i rounded =
+      _mm256_min_epu16(_mm256_adds_epu16((__m256i)high, (__m256i)carry), (__m256i)(high | 0x7fff));
+  return (Halves)_mm256_permute4x64_epi64(rounded, kSwapMiddleQuadwords);
 }
 
 }  // namespace lrn_bn::cpu::isa

@@ -28,6 +28,12 @@ LRN_BN_INLINE RegD zero_where_at_most(RegD v, RegD test, RegD limit) {
   return _mm512_maskz_mov_pd(_mm512_cmp_pd_mask(test, limit, _CMP_NLE_UQ), v);
 }
 
+// Of the result of a comparison.
+template <class Mask>
+LRN_BN_INLINE bool all(Mask mask) {
+  return _mm512_movepi32_mask((__m512i)mask) == 0xffff;
+}
+
 LRN_BN_INLINE bool all_within(Vec<float> v, RegF low, RegF high) {
   __mmask16 within = _mm512_cmp_ps_mask(v.low, low, _CMP_GE_OQ);
   within = _mm512_mask_cmp_ps_mask(within, v.high, low, _CMP_GE_OQ);
@@ -96,6 +102,12 @@ LRN_BN_INLINE Halves narrow(Vec<float> v, BFloat16) {
       _mm512_mask_shuffle_epi8(packed, 0xff00ff00ff00ff00, round_to_high_words(v.high), high_words);
   return (Halves)_mm512_maskz_permutexvar_epi64(0xff, _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7),
                                                 packed);
+}
+
+LRN_BN_INLINE Vec<float> load_widened(const BFloat16* p) {
+  Halves halves;
+  memcpy(&halves, p, sizeof(halves));
+  return widen(halves, BFloat16{});
 }
 
 }  // namespace lrn_bn::cpu::isa

@@ -48,11 +48,16 @@ LRN_BN_INLINE R zero_where_at_most(R v, R test, R limit) {
   return test <= limit ? R{} : v;
 }
 
+// Of the result of a comparison.
+template <class Mask>
+LRN_BN_INLINE bool all(Mask mask) {
+  const auto halves = (Reg<int64_t>)mask;
+  return (halves[0] & halves[1]) == -1;
+}
+
 template <class F>
 LRN_BN_INLINE bool all_within(Vec<F> v, Reg<F> low, Reg<F> high) {
-  const auto within =
-      (Reg<int64_t>)((v.low >= low) & (v.high >= low) & (v.low <= high) & (v.high <= high));
-  return (within[0] & within[1]) == -1;
+  return all((v.low >= low) & (v.high >= low) & (v.low <= high) & (v.high <= high));
 }
 
 // Out of line: these run once a row, and would otherwise be most of the library's code.
@@ -105,6 +110,12 @@ LRN_BN_INLINE Halves narrow(Vec<float> v, BFloat16) {
   Dwords bits;
   memcpy(&bits, rounded, sizeof(bits));
   return __builtin_convertvector(bits, Halves);
+}
+
+LRN_BN_INLINE Vec<float> load_widened(const BFloat16* p) {
+  Halves halves;
+  memcpy(&halves, p, sizeof(halves));
+  return widen(halves, BFloat16{});
 }
 
 }  // namespace lrn_bn::cpu::isa

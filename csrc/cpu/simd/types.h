@@ -6,6 +6,8 @@
 #define LRN_BN_INLINE inline __attribute__((always_inline))
 // For a function that holds a hot loop: whatever it calls is inlined into it, and it into nothing.
 #define LRN_BN_HOT_LOOP __attribute__((flatten, noinline))
+#define LRN_BN_LIKELY(condition) __builtin_expect(condition, 1)
+#define LRN_BN_UNLIKELY(condition) __builtin_expect(condition, 0)
 
 namespace lrn_bn::cpu {
 

@@ -20,6 +20,12 @@ struct AllLanes {};
 struct FirstLanes {
   int count;  // at least one, and not all
 };
+// A whole vector that overlaps the one before: all lanes are loaded and stored, but only these
+// count.
+struct LastLanes : AllLanes {
+  explicit LastLanes(int count) : count(count) {}
+  int count;
+};
 
 // Applies `op` to the low registers and to the high ones.
 template <class Op, class F, class... Rest>
@@ -91,7 +97,9 @@ LRN_BN_INLINE void store_register(T* p, Reg<T> value) {
 
 template <class T>
 LRN_BN_INLINE Vec<Compute<T>> load(const T* p, AllLanes = {}) {
-  if constexpr (sizeof(T) == 2) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return isa::load_widened(p);
+  } else if constexpr (sizeof(T) == 2) {
     return isa::widen(load_register(&p->bits), T{});
   } else {
     return {load_register(p), load_register(p + kRegisterLanes<T>)};
@@ -132,13 +140,23 @@ LRN_BN_INLINE Vec<F> keep(Vec<F> v, AllLanes, F = 0) {
   return v;
 }
 
+// `first` in the first `count` lanes, and `rest` in the others.
 template <class F>
-LRN_BN_INLINE Vec<F> keep(Vec<F> v, FirstLanes lanes, F rest = 0) {
+LRN_BN_INLINE Vec<F> splice(Vec<F> first, LaneInt<F> count, Vec<F> rest) {
   static constexpr LaneInt<F> kIndices[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   const auto index = load_register(kIndices);
-  const LaneInt<F> count = lanes.count;
-  return {index < count ? v.low : splat(rest).low,
-          index < count - kRegisterLanes<F> ? v.high : splat(rest).low};
+  return {index < count ? first.low : rest.low,
+          index < count - kRegisterLanes<F> ? first.high : rest.high};
+}
+
+template <class F>
+LRN_BN_INLINE Vec<F> keep(Vec<F> v, FirstLanes lanes, F rest = 0) {
+  return splice(v, lanes.count, splat(rest));
+}
+
+template <class F>
+LRN_BN_INLINE Vec<F> keep(Vec<F> v, LastLanes lanes) {
+  return splice(Vec<F>{}, kLanes<F> - lanes.count, v);
 }
 
 // Adds the lanes pairwise, halving the register each time.
@@ -179,6 +197,11 @@ LRN_BN_INLINE void prefetch(const T* base, int64_t index) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + 64));
   }
   asm volatile("");  // or GCC drops calls to a function that only prefetches, as having no effect
+}
+
+template <class... Pointers>
+LRN_BN_INLINE void prefetch_all(int64_t index, Pointers... bases) {
+  (prefetch(bases, index), ...);
 }
 
 }  // namespace lrn_bn::cpu

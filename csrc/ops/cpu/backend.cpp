@@ -15,6 +15,18 @@ namespace {
 
 std::atomic<const Kernels*> active_kernels{nullptr};
 
+// Fetching ahead in software gains on Intel's cores, and disturbs AMD's own prefetcher.
+bool gains_from_prefetching() {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  return !__builtin_cpu_is("amd");
+#else
+  return true;
+#endif
+}
+
+std::atomic<bool> prefetching{gains_from_prefetching()};
+
 }  // namespace
 
 const Kernels& kernels() {
@@ -24,6 +36,8 @@ const Kernels& kernels() {
 }
 
 void* current_stream(int32_t) { return nullptr; }
+
+bool prefetches() { return prefetching.load(std::memory_order_relaxed); }
 
 // A large output comes fresh from the OS, and faulting it in 4 KiB at a time costs more than the
 // kernel that fills it.
@@ -47,6 +61,10 @@ void prepare_output([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) 
 LRN_BN_EXPORT void torch_lrn_bn_use_cpu_kernels(const lrn_bn::Kernels* table) {
   lrn_bn::backend::active_kernels.store(table);
 }
+
+LRN_BN_EXPORT int torch_lrn_bn_prefetches() { return lrn_bn::backend::prefetches(); }
+
+LRN_BN_EXPORT void torch_lrn_bn_set_prefetching(int on) { lrn_bn::backend::prefetching = on != 0; }
 
 LRN_BN_EXPORT int torch_lrn_bn_cpu_runs(const char* instruction_set) {
   const std::string_view name = instruction_set;

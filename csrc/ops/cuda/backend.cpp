@@ -13,6 +13,8 @@ void* current_stream(int32_t device_index) {
   return stream;
 }
 
+bool prefetches() { return false; }
+
 void prepare_output(void*, size_t) {}
 
 }  // namespace lrn_bn::backend

@@ -41,6 +41,12 @@ struct cudaLaunchConfig_t {
   cudaStream_t stream;
 };
 
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount = 16 };
+
+cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+cudaError_t cudaMemGetInfo(size_t* free_bytes, size_t* total_bytes);
+
 // What the emulation found wrong with this thread's last launch.
 const char* cudaGetErrorString(cudaError_t error);
 
@@ -59,7 +65,8 @@ struct Site {
 constexpr int kBallot = -1;
 
 cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& kernel);
-void barrier(Site site);
+// Returns whether any thread of the block voted.
+bool barrier(Site site, bool vote = false);
 int lane();
 // Waits for the lanes of `mask`. Returns the value of lane `source`, or with kBallot one bit for
 // each lane whose value is not zero.
@@ -88,6 +95,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
 #define EMULATION_SITE emulation::Site site = emulation::Site::here()
 
 inline void __syncthreads(EMULATION_SITE) { emulation::barrier(site); }
+inline int __syncthreads_or(int vote, EMULATION_SITE) { return emulation::barrier(site, vote); }
 
 template <class T>
 T __shfl_up_sync(unsigned mask, T value, int distance, EMULATION_SITE) {

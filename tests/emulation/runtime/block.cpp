@@ -2,6 +2,7 @@
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 #include "fiber.h"
 #include "runtime.h"
@@ -37,6 +38,7 @@ std::vector<int> runnable;       // the next last
 Fiber scheduler;
 const std::function<void()>* running_kernel;
 int running = -1;
+bool votes_so_far, last_votes;  // at the barrier that threads are reaching, and at the one before
 char failure[512];
 
 bool same(const Site& a, const Site& b) {
@@ -123,9 +125,11 @@ void fail(const char* format, ...) {
   abort();
 }
 
-void barrier(Site site) {
+bool barrier(Site site, bool vote) {
   threads[running].site = site;
+  votes_so_far |= vote;
   suspend(State::kAtBarrier);
+  return last_votes;
 }
 
 uint64_t exchange(unsigned mask, uint64_t value, int source, Site site) {
@@ -152,6 +156,7 @@ std::string run_block(const std::function<void()>& kernel, const std::vector<int
   const int count = static_cast<int>(order.size());
   running_kernel = &kernel;
   failure[0] = 0;
+  votes_so_far = false;
   memset(exchanging, 0, sizeof(exchanging));
   free_stacks.clear();
   for (int id = 0; id < count; ++id) {
@@ -170,6 +175,7 @@ std::string run_block(const std::function<void()>& kernel, const std::vector<int
     }
     if (std::string divergence = find_divergence(count); !divergence.empty()) return divergence;
     note_barrier();
+    last_votes = std::exchange(votes_so_far, false);
   }
   return {};
 }

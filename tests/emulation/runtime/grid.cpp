@@ -16,6 +16,9 @@ std::mutex device;
 Order order = Order::kShuffled;
 std::minstd_rand generator;
 thread_local std::string last_error;
+int multiprocessors;
+bool has_faulted;
+int launches;
 
 const char* broken_limit(const cudaLaunchConfig_t& config) {
   const dim3 &grid = config.gridDim, &block = config.blockDim;
@@ -39,6 +42,7 @@ std::vector<Index> next_order(Index count) {
 std::string run_blocks(const cudaLaunchConfig_t& config, const std::function<void()>& kernel) {
   if (const char* limit = broken_limit(config)) return limit;
   const std::lock_guard<std::mutex> lock(device);
+  ++launches;
   gridDim = config.gridDim;
   blockDim = config.blockDim;
   const auto thread_order = next_order<int>(blockDim.x * blockDim.y * blockDim.z);
@@ -62,6 +66,29 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void(
 }  // namespace emulation
 
 const char* cudaGetErrorString(cudaError_t) { return emulation::last_error.c_str(); }
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  *value = emulation::multiprocessors;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t*, size_t*) {
+  if (!emulation::has_faulted) return cudaSuccess;
+  emulation::last_error = "an illegal memory access was encountered";
+  return cudaErrorLaunchFailure;
+}
+
+LRN_BN_EXPORT void emulation_set_device(int multiprocessors, int has_faulted) {
+  emulation::multiprocessors = multiprocessors;
+  emulation::has_faulted = has_faulted != 0;
+}
+
+LRN_BN_EXPORT int emulation_launches() { return emulation::launches; }
 
 // Also restarts the sequence of shuffled orders, so that a failure can be repeated.
 LRN_BN_EXPORT void emulation_set_order(int order) {

@@ -1,0 +1,9 @@
+#include "core/kernels.h"
+
+const lrn_bn::Kernels* torch_lrn_bn_kernels() {
+  using namespace lrn_bn::entries;
+  static constexpr lrn_bn::Kernels kTable{lrn,        lrn_grad,        moments,
+                                          batch_norm, batch_norm_grad, update_running_stats,
+                                          relu,       relu_grad,       device_fault};
+  return &kTable;
+}

@@ -1,0 +1,3 @@
+#include "core/kernels.h"
+
+const char* lrn_bn::entries::device_fault() { return nullptr; }

@@ -1,0 +1,199 @@
+"""Seeded small forwards that try to make a rewrite change what a model computes."""
+
+import copy
+import random
+import types
+
+import torch
+import torch.nn.functional as F  # noqa: F401  (the generated code uses these)
+from equivalence import CHANNELS, conv, norm, randomized
+from torch import nn
+from torch.utils.checkpoint import checkpoint  # noqa: F401
+
+SWITCHES = types.SimpleNamespace(on=False)
+ACTIVATIONS = [
+    "m.relu({})",
+    "m.relu_({})",
+    "{}.relu()",
+    "torch.relu_({})",
+    "F.relu6({})",
+    "m.silu_({})",
+    "F.silu({})",
+    "F.leaky_relu({}, 0.2)",
+    "F.leaky_relu({}, 0.1, True)",
+    "F.hardswish({})",
+    "F.gelu({}, approximate='tanh')",
+    "m.relu(m.drop({}))",
+]
+NORMS = ["m.bn({b})", "m.bn(m.conv({b}))", "m.other({b} * 2)", "m.frozen({b})", "m.unit({b})"]
+CONDITIONS = [
+    "m.flag",
+    "not m.flag",
+    "m.options.on",
+    "SWITCHES.on",
+    "m.training",
+    "m.steps > 0",
+    "torch.is_grad_enabled()",
+    "{a}.shape[0] > 2",
+    "extra is not None",
+]
+STATEMENTS = [
+    "{a} = {norm}",
+    "{a} = {norm} + {c}",
+    "{a} = {activated}",
+    "{a} = {b} + {c}",
+    "{a} += {b}",
+    "{a} = {b}",
+    "{a} = {b}[:]",
+    "{a} = {b}.transpose(2, 3)",
+    "{a} = {b}.detach()",
+    "{a} = {b} * {c}.sigmoid()",
+    "{a} = {b} + {c}.mean((2, 3), keepdim=True)",
+    "{a}.mul_(-1)",
+    "{a}.sigmoid_()",
+    "{a}[:, 0] = 1",
+    "{a}.data.mul_(2 - torch.is_grad_enabled())",  # else it corrupts torch's backward too
+    "{a} = m.shortcut({b})",
+    "{a} = m.hooked({b})",
+    "{a} = F.dropout({b}, 0.3, m.training)",
+    "{a} = {b} * m.bn.running_var.clone()[:, None, None]",
+    "{a} = checkpoint(m.block, {b}, use_reentrant=False)",
+    "{a} = checkpoint(m.block, {b} + m.conv.bias.sum(), use_reentrant=True)",
+    "{a} = checkpoint(m.conv, {b}, use_reentrant=False)",
+    "with torch.no_grad(): {a} = {activated}",
+    "with torch.no_grad(): {a}.neg_()",
+    "m.bn.train(not m.bn.training)",
+    "m.steps += 1",
+    "m.kept = {a}",
+    "raise LookupError",
+]
+
+
+class Frozen(nn.Module):
+    """Frozen batch norm, as detectors write it."""
+
+    def __init__(self):
+        super().__init__()
+        self.eps = 1e-5
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            self.register_buffer(name, torch.rand(CHANNELS) + 0.5)
+
+    def forward(self, x):
+        scale = (self.weight * (self.running_var + self.eps).rsqrt()).reshape(1, -1, 1, 1)
+        return x * scale + (self.bias - self.running_mean * scale.flatten()).reshape(1, -1, 1, 1)
+
+
+class Program(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.bn, self.other, self.frozen = conv(), norm(), norm(momentum=0.3), Frozen()
+        self.relu, self.relu_, self.silu_ = nn.ReLU(), nn.ReLU(True), nn.SiLU(True)
+        self.drop, self.hooked = nn.Dropout(0.0), nn.Identity()
+        self.unit = nn.Sequential(conv(), norm())
+        self.shortcut = nn.Sequential(conv(), norm(), nn.LeakyReLU(inplace=True))
+        # Untracked, as torch's layers count a checkpointed batch twice and the drop-ins once.
+        self.block = nn.Sequential(norm(track_running_stats=False), nn.ReLU(), nn.Dropout(0.2))
+        self.flag, self.steps, self.kept = False, 0, None
+        self.options = types.SimpleNamespace(on=False)
+
+
+def generate(seed):
+    """A model around one norm [+ add] + activation, with other statements in and around it."""
+    rng = random.Random(seed)
+
+    def fill(template):
+        names = {name: rng.choice("xyh") for name in "abc"}
+        activated = rng.choice(ACTIVATIONS).format(rng.choice([names["b"], rng.choice(NORMS)]))
+        return (
+            template.replace("{activated}", activated)
+            .replace("{norm}", rng.choice(NORMS))
+            .format(**names)
+        )
+
+    def noise(most):
+        for statement in rng.choices(STATEMENTS, k=rng.randint(0, most)):
+            if rng.random() < 0.35 or statement.startswith("raise"):
+                yield f"if {fill(rng.choice(CONDITIONS))}:"
+                yield f"    {fill(statement)}"
+            else:
+                yield fill(statement)
+
+    add = rng.choice([[], [], ["y += x"], ["y = y + x"], ["y = m.shortcut(x) + y"]])
+    lines = [
+        "h = y = m.conv(x)",
+        *noise(1),
+        "y = " + rng.choice(NORMS).format(b="h"),
+        *noise(rng.choice([0, 1, 2])),
+        *add,
+        *noise(rng.choice([0, 0, 1])),
+        rng.choice(["y = ", "y = ", "y = ", "h = "]) + rng.choice(ACTIVATIONS).format("y"),
+        *noise(2),
+        "return " + rng.choice(["y", "y * 2", "y, h", "y, x"]),
+    ]
+    source = "def forward(m, x, extra=None):\n    " + "\n    ".join(lines)
+    namespace = dict(globals())
+    exec(compile(source, f"<program {seed}>", "exec"), namespace)
+    torch.manual_seed(seed)
+    model = type("Generated", (Program,), {"forward": namespace["forward"], "source": source})()
+    return randomized(model)
+
+
+def _step(model, call, x, mode, extra):
+    """What a step gives and leaves behind, with the stage at which it raised, if it did."""
+    torch.manual_seed(1)
+    model.zero_grad()
+    leaf = x.clone().requires_grad_()
+    result = {}
+    try:
+        with mode():
+            outputs = call(argument := leaf.clone(), extra)
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        result = {
+            "outputs": [y.detach().clone() for y in outputs],
+            "aliases": [outputs[0].data_ptr() == y.data_ptr() for y in (*outputs, argument)],
+            "argument": argument.detach().clone(),
+            "kept": None if model.kept is None else model.kept.detach().clone(),
+        }
+        if losses := [y.sin().sum() for y in outputs if y.requires_grad]:
+            sum(losses).backward()
+        result["gradients"] = [leaf.grad, *(p.grad for p in model.parameters())]
+    except LookupError:
+        result["raised as told"] = True
+    except RuntimeError as error:
+        return None, error
+    model.kept = None
+    return result | {"state": copy.deepcopy(model.state_dict())}, None
+
+
+def compare(seed, rewrite, steps=4):
+    """Holds `rewrite(model)`, which returns what to call, against the model over a few steps.
+
+    A program that torch itself refuses ends there. Returns the number of steps that were compared.
+    """
+    original = generate(seed)
+    model = copy.deepcopy(original)
+    SWITCHES.on = False
+    call, rng = rewrite(model), random.Random(seed)
+    for done in range(steps):
+        training, flag, option, SWITCHES.on, hook = (rng.random() < p for p in (0.75, *[0.3] * 4))
+        mode = rng.choice([torch.enable_grad] * 4 + [torch.no_grad, torch.inference_mode])
+        x = 2 * torch.randn(rng.choice([2, 3]), CHANNELS, 3, 3, dtype=torch.float64)
+        extra, hooked = rng.choice([None, None, x]), rng.choice(["bn", "relu", "hooked", "unit"])
+        results = []
+        for each, each_call in (original, original), (model, call):
+            each.train(training)
+            each.flag, each.options.on = flag, option
+            if hook and call is model:  # Dynamo does not look for hooks that come later
+                handle = each.get_submodule(hooked).register_forward_hook(lambda m, x, y: y - 1)
+            results.append(_step(each, each_call, x, mode, extra))
+            if hook and call is model:
+                handle.remove()
+        (expected, _), (actual, error) = results
+        if expected is None:
+            return done
+        note = f"seed {seed}, step {done}:\n{original.source}\n"
+        assert error is None, f"{note}{error!r}"
+        torch.testing.assert_close(
+            actual, expected, rtol=1e-8, atol=1e-8, msg=lambda text, note=note: note + text
+        )
+    return steps

@@ -1,0 +1,311 @@
+"""Forwards that are built to catch fusion out. The unconverted model is the measure."""
+
+import cProfile
+import functools
+import gc
+import pstats
+import threading
+import types
+import warnings
+
+import networks
+import numpy as np
+import pytest
+import torch
+from equivalence import CHANNELS, assert_same, batch, conv, fused_calls, norm, pair
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+from torch_lrn_bn import conversion_report, convert
+
+DETOUR = None
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bn, self.steps = norm(track_running_stats=False), 0
+
+    def forward(self, x):
+        y = torch.sigmoid(torch.relu(self.bn(x)))
+        if self.training:
+            self.steps += 1
+        return y
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[0], x, use_reentrant=False)
+
+
+def test_a_counter_under_checkpointing():
+    original, converted = pair(Checkpointed(Counting()))
+    assert_same(original, converted)
+    assert fused_calls(converted, batch()) == ["relu"]
+
+
+class WarmingUp(Counting):
+    def forward(self, x):
+        y = self.bn(x)
+        if self.steps > 0:
+            self.note = "warm"
+        self.steps += 1
+        return torch.sigmoid(torch.relu(y))
+
+
+def test_a_checkpoints_second_run_decides_as_its_first_did():
+    assert_same(*pair(Checkpointed(WarmingUp())))
+    original, converted = pair(Checkpointed(Counting()))
+    for model in original, converted:
+        handle = model[0].bn.register_forward_hook(lambda *_: None)
+        model.register_forward_hook(lambda *_, handle=handle: handle.remove())
+    assert_same(original, converted)
+
+
+class Gated(networks.ConvUnit):
+    def forward(self, x):
+        y = self.norm(h := self.conv(x))
+        gate = h.sigmoid() if torch.is_grad_enabled() else h.sigmoid_()
+        return self.activation(y) * gate
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_branch_on_the_grad_mode(mode, training):
+    original, converted = pair(Gated(nn.ReLU()).train(training))
+    x = batch()
+    with mode():
+        torch.testing.assert_close(converted(x), original(x))
+
+
+class OnAGlobal(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bn, self.head = norm(), conv()
+
+    def forward(self, x):
+        y = self.bn(x)
+        seen = DETOUR(self, y) if DETOUR else None
+        return torch.relu(y), seen
+
+
+class OnAnOption(OnAGlobal):
+    def __init__(self):
+        super().__init__()
+        self.options = types.SimpleNamespace(detour=None)
+
+    def forward(self, x):
+        y = self.bn(x)
+        seen = self.options.detour(self, y) if self.options.detour else None
+        return torch.relu(y), seen
+
+
+class FromAnotherLine(OnAGlobal):
+    def forward(self, x):
+        if DETOUR:
+            y = self.bn(x)
+            return DETOUR(self, y), torch.relu(y)
+        return torch.relu(self.bn(x))
+
+
+def through_data(m, y):
+    z = torch.empty(0, dtype=y.dtype)
+    z.data = y
+    return z
+
+
+def caught(m, y):
+    try:
+        raise ValueError
+    except ValueError:
+        return m.bn.num_batches_tracked.clone()
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("make", [OnAGlobal, OnAnOption, FromAnotherLine])
+@pytest.mark.parametrize(
+    "detour",
+    [
+        lambda m, y: m.bn.eval().weight * 1,
+        lambda m, y: m.bn.running_mean.clone(),
+        lambda m, y: torch.tensor(y),
+        lambda m, y: from_dlpack(to_dlpack(y)),
+        lambda m, y: checkpoint(m.head, y, use_reentrant=False),
+        through_data,
+        caught,
+    ],
+)
+def test_a_branch_that_tracing_did_not_take(make, detour, monkeypatch):
+    original, converted = pair(make())
+    assert len(fused_calls(converted, batch())) == (make is not OnAGlobal)
+    monkeypatch.setitem(globals(), "DETOUR", detour)
+    original.options = converted.options = types.SimpleNamespace(detour=detour)
+    assert_same(original, converted)
+
+
+class TwoNames(Counting):
+    def forward(self, x):
+        y = self.bn(x)
+        return y, torch.relu_(y)
+
+
+def test_an_activation_in_place_leaves_two_names_for_one_tensor():
+    converted = pair(TwoNames())[1]
+    y, z = converted(batch())
+    assert y is z and type(y) is torch.Tensor
+    assert fused_calls(converted, batch()) == ["relu"]
+
+
+def test_after_an_interrupt_a_layer_alone_computes_at_its_call():
+    original, converted = pair(nn.Sequential(norm(), nn.ReLU(), conv()))
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    converted[2].register_forward_pre_hook(interrupt)
+    x = batch()
+    with pytest.raises(KeyboardInterrupt):
+        converted(x)
+    y = converted[0](x)
+    converted[0].weight.data.zero_()
+    assert type(y) is torch.Tensor
+    torch.testing.assert_close(y, original[0](x))
+
+
+def test_two_threads_convert_and_a_third_sees_torch_as_it_was():
+    before, inside, resume = dict(vars(nn.Module)), threading.Barrier(3), threading.Barrier(3)
+
+    class Pausing(networks.ConvUnit):
+        def forward(self, x):
+            if threading.current_thread() in waiting:
+                waiting.remove(threading.current_thread())
+                inside.wait(60), resume.wait(60)
+            return super().forward(x)
+
+    models = [Pausing(nn.ReLU()) for _ in range(2)]
+    threads = [threading.Thread(target=convert, args=(model,)) for model in models]
+    waiting, filters = set(threads), list(warnings.filters)
+    for thread in threads:
+        thread.start()
+    inside.wait(60)
+    meanwhile = dict(vars(nn.Module)), type(nn.Linear(2, 2)(torch.ones(2)))
+    resume.wait(60)
+    for thread in threads:
+        thread.join()
+    assert meanwhile == (before, torch.Tensor)
+    assert (dict(vars(nn.Module)), warnings.filters) == (before, filters)
+    assert [conversion_report(model).fused for model in models] == [["norm"]] * 2
+
+
+class Caching(nn.Module):
+    def __init__(self, bind):
+        super().__init__()
+        self.bn, self.mask, self.log = norm(), None, []
+        self.generator = np.random.default_rng(0)
+        self.post, self.note = bind(self), self.log.append
+
+    def _post(self, factor, y):
+        if self.mask is None:
+            self.mask = torch.ones_like(y)
+        return y * self.mask * factor
+
+    def forward(self, x):
+        self.note(self.generator.random())
+        return self.post(torch.relu(self.bn(x)))
+
+
+def through_a_global(model):
+    globals()["MODEL"] = model
+    return lambda y: MODEL._post(2, y)  # noqa: F821
+
+
+@pytest.mark.parametrize(
+    "bind",
+    [lambda m: functools.partial(m._post, 2), lambda m: lambda y: m._post(2, y), through_a_global],
+)
+def test_convert_touches_no_state_that_the_model_can_reach(bind):
+    model = convert(Caching(bind).double())
+    assert (model.mask, model.log) == (None, [])
+    assert type(model(batch())) is torch.Tensor
+    assert model.log == [np.random.default_rng(0).random()]
+
+
+def test_the_work_grows_in_step_with_a_flat_sequential():
+    def calls_to_convert(blocks):
+
+        model = nn.Sequential(*(m for _ in range(blocks) for m in (conv(), norm(), nn.ReLU())))
+        with cProfile.Profile() as profile:
+            convert(model)
+        assert len(conversion_report(model).fused) == blocks
+        return pstats.Stats(profile).total_calls
+
+    assert calls_to_convert(200) < 11 * calls_to_convert(20)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def test_a_tensor_subclass_is_fused_and_keeps_its_class():
+    original, converted = pair(networks.resnet())
+    x = batch().as_subclass(Tagged)
+    assert len(fused_calls(converted, x)) == 5
+    ys = [model(x) for model in (converted, original)]
+    assert [type(y) for y in ys] == [Tagged] * 2
+    torch.testing.assert_close(*ys)
+    grads = [
+        torch.autograd.grad(y.sum(), m[0].weight)
+        for y, m in zip(ys, (converted, original), strict=True)
+    ]
+    torch.testing.assert_close(*grads)
+
+
+def test_the_report_has_every_kind_of_normalization():
+    class ChannelNorm(nn.Module):
+        pass
+
+    layers = nn.CrossMapLRN2d(5), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.LayerNorm(4)
+    model = nn.Sequential(*layers, ChannelNorm(), conv())
+    with pytest.warns(UserWarning, match="converted nothing") as caught:
+        convert(model)
+    assert len(caught) == 1
+    report = conversion_report(model)
+    assert [(row.name, row.converted) for row in report.layers] == [(n, False) for n in "01234"]
+    assert all(row.reason for row in report.layers)
+
+
+def test_cross_map_lrn_is_left_because_it_is_not_lrn():
+    x = batch((1, 9, 1, 1))
+    ends = [layer(5, 1.0)(x)[0, -1] for layer in (nn.CrossMapLRN2d, nn.LocalResponseNorm)]
+    assert not torch.allclose(*ends)
+
+
+def test_small_tensors_are_not_fused_in_inference():
+    model = convert(nn.Sequential(norm(), nn.ReLU())).double().eval()
+    with torch.no_grad():
+        assert fused_calls(model, batch()) == []
+        assert fused_calls(model, batch((8, CHANNELS, 128, 128))) == ["relu"]
+
+
+def test_without_a_torch_internal_it_warns_and_runs_unfused(monkeypatch):
+    monkeypatch.delattr(torch._C, "_swap_tensor_impl")
+    with pytest.warns(UserWarning, match="_swap_tensor_impl, so convert.. fuses nothing"):
+        original, converted = pair(networks.resnet())
+    assert fused_calls(converted, batch()) == conversion_report(converted).fused == []
+    assert_same(original, converted)
+
+
+def test_bad_parameters_change_no_state_while_a_layer_would_wait():
+    model = convert(nn.Sequential(norm(), nn.ReLU())).double()
+    with pytest.raises(RuntimeError, match="dtype"):
+        model(batch().float())
+    assert model[0].num_batches_tracked == 0
+
+
+def test_a_fused_forward_leaves_no_cycle():
+    model, x = pair(networks.resnet())[1], batch()
+    model(x).sum().backward()
+    gc.collect()
+    model(x).sum().backward()
+    assert gc.collect() == 0

@@ -1,0 +1,112 @@
+"""Recognises the batch norms in Dynamo's graph. Each becomes a `LayerCall` of nodes."""
+
+import inspect
+import operator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from .._activations import DEFAULT_SLOPE, NO_ACTIVATION
+from .._cuda_library import has_cuda_kernels
+from .._ops.batch_norm.arguments import Settings, Tracking
+from .._ops.batch_norm.layer import LayerCall, from_plain_tuples, run_in_graph
+from .._patterns import function_of, step_of
+from .values import are_equal, tensor_of, value_of
+
+_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_PRODUCTS = (operator.mul, torch.mul, Tensor.mul)
+
+
+class Norm(NamedTuple):
+    call: LayerCall
+    product: fx.Node | None = None  # of frozen arithmetic, whose vectors still have x's rank
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    bound = inspect.signature(function_of(node)).bind(*node.args, **node.kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def missing_kernel(x: Tensor | None) -> str | None:
+    if x is None:
+        return "its input is no ordinary tensor"
+    if x.device.type != "cpu" and not (x.device.type == "cuda" and has_cuda_kernels()):
+        return f"there is no kernel for {x.device.type}"
+    return None if x.dtype in _FLOATS else f"there is no kernel for {x.dtype}"
+
+
+def find_norm(node: fx.Node) -> Norm | str | None:
+    """A text says why a batch norm has to stay."""
+    if node.target is run_in_graph:
+        is_ordinary = node.meta.get("rewritten") or tensor_of(node) is not None
+        return Norm(from_plain_tuples(*node.args)) if is_ordinary else missing_kernel(None)
+    if node.target is F.batch_norm:
+        return _torchs(node)
+    step = step_of(node)
+    return _frozen(node) if step is not None and step.name == "add" else None
+
+
+def _torchs(node: fx.Node) -> Norm | str:
+    a = named_arguments(node)
+    x, mean, variance = tensor_of(a["input"]), a["running_mean"], a["running_var"]
+    if reason := missing_kernel(x):
+        return reason
+    for name in ("weight", "bias", "running_mean", "running_var"):
+        if a[name] is None:
+            continue
+        vector = tensor_of(a[name])
+        if vector is None or vector.dim() != 1 or vector.dtype not in (x.dtype, torch.float32):
+            return f"there is no kernel for its {name}"
+        if name.startswith("running") and (vector.requires_grad or not vector.is_contiguous()):
+            return f"its {name} is no plain buffer"
+    if type(a["training"]) is not bool or (mean is None) != (variance is None):
+        return "its arguments are unusual"
+    settings = Settings(a["eps"], 1, NO_ACTIVATION, DEFAULT_SLOPE)
+    tracking = Tracking(mean, variance, None, a["momentum"], guarded=False)
+    return Norm(
+        LayerCall(a["input"], a["weight"], a["bias"], None, settings, a["training"], tracking)
+    )
+
+
+def _is_fixed_vector(node: Any, result: Tensor) -> bool:
+    """Whether it broadcasts along every axis of `result` but the channels."""
+    vector, rank = tensor_of(node), result.dim()
+    if vector is None or vector.requires_grad or vector.dim() not in (rank - 1, rank):
+        return False
+    shape = (1, result.shape[1]) + (1,) * (rank - 2)
+    return (
+        are_equal(vector.shape, shape[-vector.dim() :])
+        and vector.device == result.device
+        and vector.dtype == result.dtype
+    )
+
+
+def _frozen(add: fx.Node) -> Norm | None:
+    """x * vector + vector, with the operands in any order."""
+    result = tensor_of(add)
+    if missing_kernel(result) or result.dim() < 3 or _is_fixed_vector(add, result):
+        return None
+    for product, offset in _both_orders(add):
+        if function_of(product) not in _PRODUCTS or product.kwargs or len(product.users) != 1:
+            continue
+        for x, scale in _both_orders(product):
+            if (
+                not missing_kernel(tensor_of(x))
+                and are_equal(value_of(x).shape, result.shape)
+                and _is_fixed_vector(scale, result)
+                and _is_fixed_vector(offset, result)
+            ):
+                settings = Settings(0.0, 1, NO_ACTIVATION, DEFAULT_SLOPE)
+                return Norm(LayerCall(x, scale, offset, None, settings, False, Tracking()), product)
+    return None
+
+
+def _both_orders(node: fx.Node) -> list[tuple[Any, Any]]:
+    operands = [arg for arg in node.args if isinstance(arg, fx.Node)]
+    if len(operands) != 2:
+        return []
+    first, second = operands
+    return [(first, second), (second, first)]

@@ -1,0 +1,244 @@
+"""Every private name of torch that the package uses, looked up once.
+
+A missing name fails the import with a message, unless only fusion needs it: `convert` then warns
+and fuses nothing. Subclasses of torch's layers also override their documented private methods.
+"""
+
+import pkgutil
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as _module
+
+_FOR_FUSION: list[str] = []
+
+
+def _find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return None
+
+
+def _required(name: str) -> Any:
+    if (found := _find(name)) is None:
+        raise ImportError(
+            f"torch_lrn_bn needs {name.replace(':', '.')}, which torch {torch.__version__} does "
+            "not have. Install a torch that docs/installing.md lists as tested."
+        )
+    return found
+
+
+def _for_fusion(name: str) -> Any:
+    _FOR_FUSION.append(name)
+    return _find(name)
+
+
+def missing_for_fusion() -> list[str]:
+    return [name.replace(":", ".") for name in _FOR_FUSION if _find(name) is None]
+
+
+# Ops.
+
+OpOverload = Any
+check = _required("torch:_check")
+below_autograd = _required("torch._C:_AutoDispatchBelowAutograd")
+
+
+def schema_defaults(op: OpOverload) -> dict[str, Any]:
+    """The op's argument names, in order, each with its default or None."""
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
+def native_op_names() -> list[str]:
+    prefix = "torch_lrn_bn::"
+    names = torch._C._dispatch_get_all_op_names()
+    return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+
+
+# Autograd.
+
+_SingleLevelFunction = _required("torch.autograd.function:_SingleLevelFunction")
+allow_single_level = _required("torch._functorch.utils:enable_single_level_autograd_function")
+forward_grad_is_enabled = _required("torch._C:_is_fwd_grad_enabled")
+set_forward_grad_enabled = _required("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+_transforms_are_active = _required("torch._C:_are_functorch_transforms_active")
+_graph_task_id = _required("torch._C:_current_graph_task_id")
+_top_hooks = _for_fusion("torch._C._autograd:_top_saved_tensors_default_hooks")
+
+
+def single_level_apply(name: str, **steps: Callable[..., Any]) -> Callable[..., Any]:
+    """The `apply` of a Function of `steps` that binds no signature and ignores `torch.func`."""
+    steps["_compiled_autograd_key"] = torch.autograd.Function._compiled_autograd_key
+    methods = {key: staticmethod(step) for key, step in steps.items()}
+    function: Any = type(name, (_SingleLevelFunction,), methods)
+    return function.apply
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward mode may want a derivative that grad mode does not show."""
+    return _transforms_are_active() or forward_ad._current_level >= 0
+
+
+def is_in_backward() -> bool:
+    return _graph_task_id() != -1
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pack and unpack hook, or None. `...` if this torch does not tell."""
+    return ... if _top_hooks is None else _top_hooks(True)
+
+
+def version_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    base = tensor._base
+    return tensor if base is None else base
+
+
+# Tracers and compilers.
+
+is_jit_tracing = _find("torch._C:_is_tracing") or (lambda: False)  # gone with TorchScript
+_frame_callback = _for_fusion("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
+
+
+def is_exporting() -> bool:
+    # The public function also holds under torch.compile in torch 2.10.
+    return torch.compiler._is_exporting_flag
+
+
+def is_exporting_to_onnx() -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    onnx = sys.modules.get("torch.onnx")  # importing it is slow
+    return onnx is not None and hasattr(onnx, "is_in_onnx_export") and onnx.is_in_onnx_export()
+
+
+def is_between_compiled_graphs() -> bool:
+    return _frame_callback() is not None
+
+
+def current_decompositions() -> Any:
+    """The table that the running `make_fx` was given."""
+    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if tracing is None or (mode := tracing.get_proxy_mode()) is None:
+        return {}
+    return getattr(mode, "decomposition_table", None) or getattr(
+        tracing, "CURRENT_DECOMPOSITION_TABLE", {}
+    )
+
+
+def is_plain_fake(value: object) -> bool:
+    return type(value) is _required("torch._subclasses:FakeTensor")
+
+
+def is_checkpoint(node: Any) -> bool:
+    return node.op == "call_function" and str(node.target) == "tag_activation_checkpoint"
+
+
+def checkpoint_context(body: Any) -> Any:
+    return body.meta.get("_checkpoint_context_fn")
+
+
+def let_inductor_choose_layouts(ops: list[OpOverload]) -> None:
+    if (add_constraint := _find("torch._inductor.lowering:add_layout_constraint")) is not None:
+        for op in ops:
+            add_constraint(op, None)
+
+
+def compile_with_inductor(module: Any, inputs: Any, mode: str | None, options: Any) -> Any:
+    settings = _required("torch._inductor:list_mode_options")(mode or "default") | (options or {})
+    compile_fx = _required("torch._inductor.compile_fx:compile_fx")
+    return compile_fx(module, inputs, config_patches=settings)
+
+
+def all_gather_by_group_name(row: Tensor, ranks: int, group_name: str) -> Tensor:
+    """The collective as a graph can hold it."""
+    collectives = torch.ops._c10d_functional
+    return collectives.wait_tensor(collectives.all_gather_into_tensor(row, ranks, group_name))
+
+
+# Tensors.
+
+make_wrapper_tensor = _for_fusion("torch:Tensor._make_wrapper_subclass")
+_swap_contents = _for_fusion("torch._C:_swap_tensor_impl")
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Makes the object `tensor` into what `other` was. `other` must not be used again."""
+    _swap_contents(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    tensor.__dict__, other.__dict__ = other.__dict__, {}
+
+
+# Modules.
+
+NormBase: Any = _required("torch.nn.modules.batchnorm:_NormBase")
+BatchNorm: Any = _required("torch.nn.modules.batchnorm:_BatchNorm")
+_for_fusion("torch.nn:Module._compiled_call_impl.__class__")
+DDP_REFUSAL_OF_CPU = "_passing_sync_batchnorm_handle"
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """These three are the module's own dictionaries, with repeats and Nones."""
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _module._global_forward_pre_hooks
+        or _module._global_forward_hooks
+        or _module._global_backward_pre_hooks
+        or _module._global_backward_hooks
+    )
+
+
+def is_overridden(module: nn.Module) -> bool:
+    """Whether a call runs something else than the forward of the module's class."""
+    return "forward" in vars(module) or vars(module).get("_compiled_call_impl") is not None
+
+
+def intercept_calls(module: nn.Module, call: Callable[..., Any]) -> None:
+    """Makes this one module's `__call__` run `call`, and no hook."""
+    vars(module)["_compiled_call_impl"] = call
+
+
+def has_forward_hook(module: nn.Module, hook_id: int) -> bool:
+    return hook_id in module._forward_pre_hooks
+
+
+def remove_forward_hooks(module: nn.Module, hook_id: int) -> Any:
+    """Returns the pre-hook with that id, if there was one."""
+    module._forward_hooks.pop(hook_id, None)
+    module._forward_hooks_always_called.pop(hook_id, None)
+    return module._forward_pre_hooks.pop(hook_id, None)
+
+
+CAN_FUSE = not missing_for_fusion()

@@ -1,0 +1,81 @@
+"""Watches the Python that runs during a trace, for the turns that a graph does not show."""
+
+import contextlib
+import dis
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from .._fusion.sites import Path
+
+# A variable, or None for a global, and the attributes that are read from it.
+Read = tuple[str | None, Path]
+
+
+def is_users(frame: FrameType) -> bool:
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    is_standard = package in sys.stdlib_module_names or package.startswith("namedtuple_")
+    return package not in ("torch", "torch_lrn_bn") and not is_standard
+
+
+@functools.lru_cache(maxsize=1024)
+def _conditions(code: CodeType) -> dict[int, list[Read]]:
+    """What the condition of each jump reads, by the jump's offset."""
+    instructions, conditions = list(dis.get_instructions(code)), {}
+    for end, jump in enumerate(instructions):
+        if "JUMP" not in jump.opname or "_IF_" not in jump.opname:
+            continue
+        start, produced = end, 0
+        while start > 0 and (produced < 1 or instructions[start].opname == "COPY"):
+            start -= 1
+            step = instructions[start]
+            produced += dis.stack_effect(step.opcode, step.arg) * (step.opname != "COPY")
+        # The interpreter reports a long jump at its prefix.
+        first = instructions[end - 1] if instructions[end - 1].opname == "EXTENDED_ARG" else jump
+        conditions[first.offset] = _reads(instructions[start:end])
+    return conditions
+
+
+def _reads(instructions: list[dis.Instruction]) -> list[Read]:
+    reads: list[Read] = []
+    for step in instructions:
+        if "LOAD_FAST" in step.opname or step.opname == "LOAD_DEREF":
+            names = step.argval if isinstance(step.argval, tuple) else (step.argval,)
+            reads += [(name, ()) for name in names]
+        elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            reads.append((None, ()))
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and reads:
+            reads[-1] = (reads[-1][0], (*reads[-1][1], step.argval))
+    return reads
+
+
+@contextlib.contextmanager
+def watch(
+    on_call: Callable[[FrameType], None], on_branch: Callable[[FrameType, list[Read]], None]
+) -> Iterator[None]:
+    """Reports each function of the user's that is entered, and each branch in it. One thread."""
+
+    def in_frame(frame: FrameType, event: str, _: Any) -> Any:
+        if (
+            event == "opcode"
+            and (reads := _conditions(frame.f_code).get(frame.f_lasti)) is not None
+        ):
+            on_branch(frame, reads)
+        return in_frame
+
+    def at_call(frame: FrameType, *_: Any) -> Any:
+        if not is_users(frame):
+            return None
+        on_call(frame)
+        frame.f_trace, frame.f_trace_opcodes = in_frame, True
+        return in_frame
+
+    previous = sys.gettrace()
+    sys._getframe().f_trace_opcodes = True  # or Python 3.12 reports no opcodes at all
+    sys.settrace(at_call)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)

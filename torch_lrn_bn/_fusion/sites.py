@@ -1,0 +1,103 @@
+"""A site is one place that calls a layer, with all that must hold for an activation to follow.
+
+Pickled models hold sites, as plain tuples of strings and numbers.
+"""
+
+import sys
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import _compat
+
+Path = tuple[str, ...]
+# From the layer outwards: a function's name and line, or CALL for a module's `__call__`.
+Stack = tuple[tuple[str, int], ...]
+# A module that runs while the layer waits, its `kind` and its number of children.
+ModuleGuard = tuple[Path, str, int]
+# A module, the attributes that lead from it to the subject of a branch, and their `branch_key`.
+BranchGuard = tuple[Path, Path, object]
+# The owner is the outermost module of the stack, and paths start from it.
+Site = tuple[Stack, str, Path, tuple[ModuleGuard, ...], tuple[BranchGuard, ...]]
+
+CALL = ("", 0)
+_CALL_CODE = nn.Module.__call__.__code__
+_NOT_PART_OF_A_SITE = ("torch.nn.modules.", "torch_lrn_bn.")
+
+
+def current_stack(calls: int) -> tuple[Stack, list[FrameType]]:
+    """The stack up to so many module calls, and their frames."""
+    entries: list[tuple[str, int]] = []
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and len(frames) < calls:
+        code = frame.f_code
+        if code is _CALL_CODE:
+            entries.append(CALL)
+            frames.append(frame)
+        elif not frame.f_globals.get("__name__", "").startswith(_NOT_PART_OF_A_SITE):
+            entries.append((code.co_name, frame.f_lineno - code.co_firstlineno))
+        frame = frame.f_back
+    return tuple(entries), frames
+
+
+def running_site(layer: nn.Module, plan: tuple[Site, ...]) -> tuple[Site | None, Any]:
+    """The first site that is calling the layer now, and its owner."""
+    for site in plan:
+        stack, owner_kind, path, _, _ = site
+        running, frames = current_stack(stack.count(CALL))
+        if running == stack:
+            owner = frames[-1].f_locals["self"]
+            if kind(owner) == owner_kind and find(owner, path) is layer:
+                return site, owner
+    return None, None
+
+
+def find(module: Any, path: Path) -> Any:
+    for name in path:
+        module = _compat.children_of(module).get(name)
+        if module is None:
+            break
+    return module
+
+
+def kind(module: nn.Module | None) -> str:
+    """A name rather than a class, which a pickle might fail to store or to load."""
+    cls = type(module)
+    return "norm" if isinstance(module, _compat.NormBase) else f"{cls.__module__}.{cls.__name__}"
+
+
+def branch_key(value: Any, attributes: Path) -> object:
+    """What a branch on those attributes of `value` can depend on; `...` if that is not known."""
+    for name in attributes:
+        if hasattr(getattr(type(value), name, None), "__get__"):
+            return ...  # a method or a property
+        value = getattr(value, name, ...)
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, nn.Module):
+        return kind(value), len(_compat.children_of(value))
+    return ("tensor",) if isinstance(value, Tensor) else ...
+
+
+def meets_another_norm(site: Site) -> bool:
+    _, _, layer, modules, _ = site
+    return any(traced_kind == "norm" and path != layer for path, traced_kind, _ in modules)
+
+
+def site_obstacle(owner: nn.Module, site: Site) -> str | None:
+    """Why the layer cannot wait at this site just now."""
+    _, _, _, modules, branches = site
+    for path, traced_kind, children in modules:
+        module = find(owner, path)
+        if kind(module) != traced_kind or len(_compat.children_of(module)) != children:
+            return f"{'.'.join(path)} has changed since convert()"
+        if _compat.has_hooks(module):
+            return f"{'.'.join(path)} has a hook"
+        if _compat.is_overridden(module):
+            return f"{'.'.join(path)} is compiled or has had its forward replaced"
+    for path, attributes, key in branches:
+        if branch_key(find(owner, path), attributes) != key:
+            return f"{'.'.join(path + attributes)} has changed since convert()"
+    return None

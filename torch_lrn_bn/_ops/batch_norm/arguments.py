@@ -1,0 +1,71 @@
+"""The ops' arguments by name, each in its schema's order."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..._activations import DEFAULT_SLOPE
+
+
+class Settings(NamedTuple):
+    epsilon: float
+    channel_dim: int
+    activation: int
+    negative_slope: float
+
+
+class Arguments(NamedTuple):
+    """Of `fused_batch_norm`."""
+
+    x: Tensor
+    scale: Tensor | None
+    offset: Tensor | None
+    mean: Any = None
+    variance: Any = None
+    epsilon: float = 1e-4
+    channel_dim: int = -1
+    is_training: bool = True
+    exponential_avg_factor: float = 1.0
+    side_input: Tensor | None = None
+    activation: int = 0
+    negative_slope: float = DEFAULT_SLOPE
+    float64_reserves: bool = False
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.epsilon, self.channel_dim, self.activation, self.negative_slope)
+
+
+class GradArguments(NamedTuple):
+    """Of `fused_batch_norm_grad`."""
+
+    y_backprop: Tensor
+    x: Tensor
+    scale: Tensor | None
+    mean: Tensor
+    variance: Tensor
+    epsilon: float
+    channel_dim: int
+    is_training: bool
+    offset: Tensor | None
+    activation: int
+    negative_slope: float
+
+    @property
+    def settings(self) -> Settings:
+        return Settings(self.epsilon, self.channel_dim, self.activation, self.negative_slope)
+
+
+class Tracking(NamedTuple):
+    """A layer's running statistics, and how a batch moves them."""
+
+    mean: Any = None
+    variance: Any = None
+    batches: Tensor | None = None
+    momentum: float | None = 0.0
+    guarded: bool = True  # against statistics that are not finite, and a checkpoint's second run
+    biased: bool = False
+    skipped: Tensor | None = None  # see csrc/core/running_stats.h
+
+
+UNTRACKED = Tracking()

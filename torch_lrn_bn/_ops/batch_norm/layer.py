@@ -1,0 +1,243 @@
+"""One call of a batch norm layer, running statistics included.
+
+An eager call is one native op. It can also be made in two halves that give the same bits:
+`take_statistics` has every side effect, and `normalize` is pure arithmetic.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._activations import NO_ACTIVATION, RELU
+from ..._compat import is_exporting
+from ..._patterns import Step
+from ..dispatch import call_native, is_plain_eager, ops, register_fake, register_vmap
+from ..function import Gradients
+from ..standard import call_op
+from . import backward, running_stats, sync
+from .arguments import UNTRACKED, Arguments, Settings, Tracking
+from .mapping import map_as_channels
+from .op import fake_results
+
+_layer = ops._fused_batch_norm_layer.default
+_statistics = ops._batch_norm_statistics.default
+_output = ops._fused_batch_norm_output.default
+
+
+class LayerCall(NamedTuple):
+    x: Tensor
+    scale: Tensor | None
+    offset: Tensor | None
+    side_input: Tensor | None
+    settings: Settings
+    of_batch: bool  # else it normalises by the running statistics
+    tracking: Tracking
+    masks_by_y: bool = False  # backward reads the activation's mask from the output
+    peers: sync.Peers | None = None
+
+
+class Statistics(NamedTuple):
+    mean: Tensor
+    variance: Tensor
+    count: Tensor | None = None  # over all peers
+
+
+class LayerFunction(torch.autograd.Function):
+    """Autograd's cost grows with a Function's inputs and outputs, and decides the time of a small
+    layer. So this one has only those with derivatives, and the rest travel in `call`.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        scale: Tensor | None,
+        offset: Tensor | None,
+        side_input: Tensor | None,
+        call: LayerCall,
+        statistics: Statistics | None,
+    ) -> Tensor:
+        if statistics is None:
+            y, mean, variance = _in_one_op(call)
+        else:
+            mean, variance, ctx.count = statistics
+            y = call_native(_output, x, scale, offset, side_input, *call.settings, mean, variance)
+        _, of_scale, of_offset, of_side, _, _ = ctx.needs_input_grad
+        saved = backward.Saved(x, scale, offset, mean, variance, side_input, y)
+        wanted = backward.Wanted(of_scale, of_offset, of_side)
+        backward.save(ctx, saved, call.settings, call.of_batch, wanted, call.masks_by_y)
+        ctx.peers = call.peers
+        return y
+
+    # Where a rank's gradient is None, autograd fills in zeros, so that it joins the collective.
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Gradients:
+        if ctx.peers is None:
+            return backward.gradients(ctx, dy)  # the last two are None
+        return *sync.gradients(ctx, dy, ctx.peers, ctx.count), None, None
+
+
+def _tracking_now(call: LayerCall) -> Tracking:
+    is_repeat = call.of_batch and running_stats.is_repeat(call.tracking.guarded)
+    return UNTRACKED if is_repeat else call.tracking
+
+
+def _in_one_op(call: LayerCall) -> tuple[Tensor, Tensor, Tensor]:
+    x, scale, offset, side_input, settings, of_batch, *_ = call
+    return call_native(
+        _layer, x, scale, offset, side_input, *settings, of_batch, *_tracking_now(call)
+    )
+
+
+def records_gradient(call: LayerCall) -> bool:
+    x, scale, offset, side_input, *_ = call
+    return torch.is_grad_enabled() and (
+        (scale is not None and scale.requires_grad)
+        or x.requires_grad
+        or (offset is not None and offset.requires_grad)
+        or (side_input is not None and side_input.requires_grad)
+    )
+
+
+def has_fixed_statistics(call: LayerCall) -> bool:
+    mean, variance, *_ = call.tracking
+    return call.of_batch or not (
+        mean is None or variance is None or mean.requires_grad or variance.requires_grad
+    )
+
+
+def run(call: LayerCall) -> Tensor:
+    """activation(batch_norm(x) + side_input), and the update of the running statistics."""
+    x, scale, offset, side_input, settings, of_batch, tracking, _, peers = call
+    if peers is not None:
+        statistics, track = sync.take_statistics(x, settings.channel_dim, tracking, peers)
+        y = normalize(call, Statistics(*statistics))
+        track()  # only now, as the arguments have been checked
+        return y
+    if not (is_plain_eager((x, scale, offset, side_input)) and has_fixed_statistics(call)):
+        return _through_functional_ops(call)
+    if records_gradient(call):
+        return LayerFunction.apply(x, scale, offset, side_input, call, None)
+    if of_batch:
+        return _in_one_op(call)[0]
+    return call_native(
+        _output, x, scale, offset, side_input, *settings, tracking.mean, tracking.variance
+    )
+
+
+def take_statistics(call: LayerCall) -> Statistics:
+    """Moves the running statistics, and returns what `normalize` needs, which never changes."""
+    dim = call.settings.channel_dim
+    if call.peers is not None:
+        statistics, track = sync.take_statistics(call.x, dim, call.tracking, call.peers)
+        track()
+        return Statistics(*statistics)
+    if call.of_batch:
+        return Statistics(*call_native(_statistics, call.x.detach(), dim, *_tracking_now(call)))
+    return Statistics(call.tracking.mean.clone(), call.tracking.variance.clone())
+
+
+def normalize(call: LayerCall, statistics: Statistics) -> Tensor:
+    return LayerFunction.apply(call.x, call.scale, call.offset, call.side_input, call, statistics)
+
+
+def check_before_waiting(call: LayerCall) -> None:
+    """Raises now what `normalize` would, while no state has changed."""
+    x, scale, offset, _, settings, *_ = call
+    fits = 0 <= settings.epsilon < float("inf") and all(
+        vector is None
+        or (
+            vector.shape == (x.shape[settings.channel_dim],)
+            and vector.device == x.device
+            and vector.dtype in (x.dtype, torch.float32)
+            and vector.untyped_storage().nbytes() != 0
+        )
+        for vector in (scale, offset)
+    )
+    if not fits:
+        _in_one_op(call._replace(of_batch=True, tracking=UNTRACKED))
+
+
+def keeps_output(call: LayerCall, side_input: Tensor | None, activation: int) -> bool:
+    """Where a model's own ReLU has been fused, which would have kept its output anyway."""
+    is_frozen = not (
+        call.of_batch or any(v is not None and v.requires_grad for v in (call.scale, call.offset))
+    )
+    return activation == RELU and (side_input is not None or is_frozen)
+
+
+def with_tail(
+    call: LayerCall, side_input: Tensor | None, step: Step | None, original_keeps_input: bool
+) -> LayerCall:
+    """The call with a model's own add and activation.
+
+    A model may overwrite whatever its ops did not keep, so backward gets copies of those.
+    """
+    x, scale, offset, _, settings, of_batch, tracking, _, peers = call
+    if step is not None:
+        settings = Settings(
+            settings.epsilon, settings.channel_dim, step.activation, step.negative_slope
+        )
+    if settings.activation not in (NO_ACTIVATION, RELU) and torch.is_grad_enabled():
+        x = x if original_keeps_input else x.clone()
+        side_input = side_input if side_input is None else side_input.clone()
+    by_y = keeps_output(call, side_input, settings.activation)
+    return LayerCall(x, scale, offset, side_input, settings, of_batch, tracking, by_y, peers)
+
+
+def _through_functional_ops(call: LayerCall) -> Tensor:
+    """For whatever traces or transforms the layer."""
+    x, scale, offset, side_input, settings, of_batch, tracking, *_ = call
+    epsilon, dim, activation, slope = settings
+    given = (None, None) if of_batch else (tracking.mean, tracking.variance)
+    options = (epsilon, dim, of_batch, 1.0, side_input, activation, slope)
+    results = call_op(ops.fused_batch_norm.default, x, scale, offset, *given, *options)
+    # Indexed, because an fx proxy cannot be iterated.
+    y, mean, unbiased, _, biased = (results[index] for index in range(5))
+    if of_batch and tracking.mean is not None:
+        # An exported program may be given an empty batch later.
+        count = x.new_full((), x.numel(), dtype=torch.float64) if is_exporting() else None
+        if count is not None or not isinstance(x, Tensor) or x.numel() != 0:
+            running_stats.update(tracking, mean, biased if tracking.biased else unbiased, count)
+    return y
+
+
+def as_plain_tuples(call: LayerCall) -> tuple[Any, ...]:
+    x, scale, offset, side_input, settings, of_batch, tracking, by_y, peers = call
+    named = None if peers is None else (*peers,)
+    return x, scale, offset, side_input, (*settings,), of_batch, (*tracking,), by_y, named
+
+
+def from_plain_tuples(*parts: Any) -> LayerCall:
+    x, scale, offset, side_input, settings, of_batch, tracking, by_y, peers = parts
+    rest = (Settings(*settings), of_batch, Tracking(*tracking), by_y, peers and sync.Peers(*peers))
+    return LayerCall(x, scale, offset, side_input, *rest)
+
+
+def run_in_graph(*parts: Any) -> Tensor:
+    """`run` as one node of Dynamo's graph."""
+    return run(from_plain_tuples(*parts))
+
+
+def _fake_layer(x: Tensor, scale: Any, offset: Any, side_input: Any, *rest: Any) -> Any:
+    epsilon, dim, activation, slope, is_training, mean, variance, *_ = rest
+    options = (epsilon, dim, is_training, 1.0, side_input, activation, slope, True)
+    y, _, _, *reserves = fake_results(x, scale, offset, mean, variance, *options)
+    return y, *reserves
+
+
+def _fake_statistics(x: Tensor, channel_dim: int, *_: Any) -> tuple[Tensor, ...]:
+    arguments = Arguments(x, None, None, channel_dim=channel_dim, float64_reserves=True)
+    return fake_results(*arguments)[-2:]
+
+
+def _fake_output(x: Tensor, scale: Any, offset: Any, side_input: Any, *rest: Any) -> Tensor:
+    *settings, mean, variance = rest
+    return _fake_layer(x, scale, offset, side_input, *settings, True, mean, variance)[0]
+
+
+register_fake(_layer, _fake_layer)
+register_fake(_statistics, _fake_statistics)
+register_fake(_output, _fake_output)
+register_vmap(_output, map_as_channels)

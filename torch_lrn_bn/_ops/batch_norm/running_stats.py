@@ -1,0 +1,86 @@
+"""The update of running statistics as an op of its own, which is how graphs hold it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._compat import is_in_backward
+from ..dispatch import call_below_autograd, ops, register_fake, registry
+from ..standard import call_op, register_autograd_kernel, register_standard_form
+from .arguments import Tracking
+
+_op = ops._update_running_stats.default
+
+
+def is_repeat(guarded: bool) -> bool:
+    """Whether this call would count a batch again, which torch's own layers do not mind.
+
+    Every kind of checkpointing, in torch or outside it, recomputes during the backward pass.
+    """
+    return guarded and is_in_backward()
+
+
+def update(tracking: Tracking, mean: Tensor, variance: Tensor, count: Tensor | None) -> None:
+    """Where `count` is given and holds 0, nothing changes."""
+    state = (tracking.mean, tracking.variance, tracking.batches)
+    call_op(_op, *state, mean, variance, tracking.momentum, count, tracking.guarded)
+
+
+def _autograd_kernel(
+    running_mean: Tensor,
+    running_var: Tensor,
+    batches: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float | None,
+    count: Tensor | None,
+    guarded: bool,
+) -> None:
+    # A compiled graph may be re-run too, so it asks here, each time it runs. A graph that is being
+    # traced, on tensor subclasses, must keep the op whenever that happens.
+    if not (is_repeat(guarded) and type(mean) is Tensor):
+        state = (running_mean, running_var, batches)
+        call_below_autograd(_op, *state, mean, variance, momentum, count, guarded)
+
+
+def _standard_form(
+    running_mean: Tensor,
+    running_var: Tensor,
+    batches: Tensor | None,
+    mean: Tensor,
+    variance: Tensor,
+    momentum: float | None,
+    count: Tensor | None,
+    guarded: bool,
+) -> None:
+    moves = (mean.isfinite() & variance.isfinite()) | (not guarded)
+    counts = moves.any() | (momentum is not None)
+    if count is not None:
+        counts = counts & (count != 0)
+    weight: Any = momentum
+    if batches is not None:
+        weight = 1 / (batches + 1).to(mean.dtype) if momentum is None else momentum
+        batches.add_(counts.to(batches.dtype))
+    for running, batch in (running_mean, mean), (running_var, variance):
+        running.copy_(torch.where(moves & counts, (1 - weight) * running + weight * batch, running))
+
+
+def _update_each(info: Any, in_dims: Sequence[int | None], *args: Any) -> tuple[None, None]:
+    pairs = list(zip(args, in_dims, strict=True))
+    if any(state is not None and dim is None for state, dim in pairs[:3]):
+        raise RuntimeError(
+            "Under vmap, a batch norm layer in training cannot update one set of running "
+            "statistics from many batches. Call eval() or freeze(), build it with "
+            "track_running_stats=False, or map over its buffers too."
+        )
+    for index in range(info.batch_size):
+        _op(*(arg if dim is None else arg.select(dim, index) for arg, dim in pairs))
+    return None, None
+
+
+register_autograd_kernel(_op, _autograd_kernel)
+register_fake(_op, lambda *_: None)
+register_standard_form(_op, _standard_form, for_onnx=lambda *_: None)  # ONNX has no state
+torch.library.register_vmap(_op, _update_each, lib=registry)

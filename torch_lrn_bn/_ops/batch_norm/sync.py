@@ -1,0 +1,154 @@
+"""Statistics over the batches of several processes: one all-gather each way.
+
+Rows are gathered rather than all-reduced so that every rank merges them itself, in rank order, and
+gets the same bits on any transport. Counts stay on the device, so nothing waits for the host.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ... import _compat
+from ..._activations import NO_ACTIVATION
+from ..._arguments import statistics_dtype
+from ..checks import Checks
+from ..dispatch import call_below_autograd, ops, register_fake
+from ..function import Gradients, register_without_derivative
+from . import backward, running_stats
+from .arguments import Arguments, Settings, Tracking
+from .grad import fake_gradients
+from .op import fake_results
+
+_moments = ops._batch_norm_moments.default
+_merge = ops._batch_norm_apply.default
+_grad_sums = ops._batch_norm_grad_sums.default
+_grad_apply = ops._batch_norm_grad_apply.default
+
+
+class Peers(NamedTuple):
+    group: Any  # a graph can hold only its name
+    ranks: int
+
+    def gather(self, row: Tensor) -> Tensor:
+        if isinstance(self.group, str):
+            rows = _compat.all_gather_by_group_name(row, self.ranks, self.group)
+        else:
+            rows = row.new_empty(self.ranks * row.numel())
+            if hasattr(dist, "all_gather_single"):  # newer releases deprecate the other name
+                dist.all_gather_single(rows, row, self.group)
+            else:
+                dist.all_gather_into_tensor(rows, row, self.group)
+        return rows.view(self.ranks, row.numel())
+
+
+def _refuse(limit: str) -> NoReturn:
+    raise NotImplementedError(
+        f"While it synchronises, SyncBatchNorm {limit}. Put the layer in eval mode, or use "
+        "FusedBatchNorm or BatchNorm2d here."
+    )
+
+
+def take_statistics(
+    x: Tensor, channel_dim: int, tracking: Tracking, peers: Peers
+) -> tuple[tuple[Tensor, Tensor, Tensor], Callable[[], None]]:
+    """The whole batch's mean, variance and count, and a call that moves the running statistics."""
+    if _compat.is_transformed():
+        _refuse("has no forward-mode derivative or torch.func support")
+    if _compat.is_exporting():  # the program would lose the gradient
+        _refuse("cannot be exported")
+    gathered = peers.gather(call_below_autograd(_moments, x.detach(), channel_dim))
+    nothing = x.new_empty(0, x.shape[channel_dim])  # so that the op only merges
+    _, batch_mean, unbiased, mean, variance, count = call_below_autograd(
+        _merge, nothing, None, None, gathered, 0.0, 1, None, NO_ACTIVATION, 0.0, True
+    )
+
+    def track() -> None:
+        if tracking.mean is not None:
+            tracked = variance.to(statistics_dtype(x)) if tracking.biased else unbiased
+            running_stats.update(tracking, batch_mean, tracked, count)
+
+    return (mean, variance, count), track
+
+
+def _gradients(
+    settings: Settings, peers: Peers, count: Tensor, needs_dx: bool, dy: Tensor, *saved: Any
+) -> Gradients:
+    x, scale, offset, mean, variance, side_input, y = saved
+    epsilon, dim, activation, slope = settings
+    forward_call = (x, scale, mean, variance, epsilon, dim, offset)
+    sums, dscale, doffset, dz = call_below_autograd(
+        _grad_sums, dy, *forward_call, activation, y, slope, side_input
+    )
+    dz = dy if y is None and side_input is None else dz
+    if y is not None:
+        dy, activation = dz, NO_ACTIVATION
+    gathered = peers.gather(sums)  # Even where dx is not needed: another rank's may be.
+    dx = None
+    if needs_dx:
+        dx = call_below_autograd(
+            _grad_apply, dy, *forward_call, activation, gathered, count, slope, side_input
+        )
+    return dx, dscale, doffset, dz
+
+
+class _NoSecondDerivative(torch.autograd.Function):
+    """Ties the gradients to all that they depend on, so that differentiating them raises.
+
+    `once_differentiable` ties them to `dy` alone, and drops the derivative where that is constant.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Gradients:
+        return _gradients(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        _refuse("has no second derivative")
+
+
+def gradients(ctx: Any, dy: Tensor, peers: Peers, count: Tensor) -> Gradients:
+    """The gradients of x, scale, offset and side_input, from this rank's batch."""
+    saved, settings, _, wanted = backward.restore(ctx)
+    needs_dx, *_ = ctx.needs_input_grad
+    compute = _NoSecondDerivative.apply if torch.is_grad_enabled() else _gradients
+    results = compute(settings, peers, count, needs_dx, dy, *saved)
+    needs = (needs_dx, wanted.scale, wanted.offset, wanted.side_input)
+    return tuple(result if needed else None for result, needed in zip(results, needs, strict=True))
+
+
+def _fake_moments(x: Tensor, channel_dim: int) -> Tensor:
+    channels = Checks("batch_norm_moments", "x", x, channel_dim).channels
+    return x.new_empty(1 + 2 * channels, dtype=torch.float64)
+
+
+def _fake_merge(
+    x: Tensor, scale: Any, offset: Any, gathered: Tensor, epsilon: float, dim: int, *rest: Any
+) -> tuple[Tensor, ...]:
+    arguments = Arguments(x, scale, offset, None, None, epsilon, dim, True, 1.0, *rest)
+    return *fake_results(*arguments), gathered.new_empty(())
+
+
+def _fake_grad_sums(*arguments: Any) -> tuple[Tensor, ...]:
+    *leading, offset, activation, y, slope, side_input = arguments
+    trailing: Any = (True, offset, activation, y, True, slope, side_input)
+    _, dscale, doffset, dz = fake_gradients(*leading, *trailing)
+    return dscale.new_empty(2 * dscale.numel(), dtype=torch.float64), dscale, doffset, dz
+
+
+def _fake_grad_apply(*arguments: Any) -> Tensor:
+    *leading, offset, activation, _, _, slope, side_input = arguments
+    trailing: Any = (True, offset, activation, None, True, slope, side_input)
+    return fake_gradients(*leading, *trailing)[0]
+
+
+for _op, _fake in (
+    (_moments, _fake_moments),
+    (_merge, _fake_merge),
+    (_grad_sums, _fake_grad_sums),
+    (_grad_apply, _fake_grad_apply),
+):
+    register_without_derivative(_op)
+    register_fake(_op, _fake)

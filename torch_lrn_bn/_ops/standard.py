@@ -1,0 +1,82 @@
+"""An op's standard form is the same thing in torch's own ops, for ONNX and `decompositions()`.
+
+torch's ONNX exporters take a custom op's translation only as an argument, so both ways into an op,
+`call_op` and its Autograd kernel, come through here.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import OpOverload, current_decompositions, is_exporting_to_onnx
+from .dispatch import call_native, registry, with_defaults
+
+_FORMS: dict[OpOverload, Callable[..., Any]] = {}
+_ONNX_FORMS: dict[OpOverload, Callable[..., Any]] = {}
+
+
+def register_standard_form(
+    op: OpOverload, form: Callable[..., Any], for_onnx: Callable[..., Any] | None = None
+) -> None:
+    _FORMS[op] = with_defaults(op, form)
+    _ONNX_FORMS[op] = with_defaults(op, for_onnx or form)
+
+
+def _onnx_form(op: OpOverload) -> Callable[..., Any]:
+    if op not in _ONNX_FORMS:
+        raise NotImplementedError(f"{op.name()} has no ONNX form; export the model in eval mode")
+    return _ONNX_FORMS[op]
+
+
+def call_op(op: OpOverload, *args: Any) -> Any:
+    """Calls an op through the whole dispatcher."""
+    return _onnx_form(op)(*args) if is_exporting_to_onnx() else call_native(op, *args)
+
+
+def register_autograd_kernel(op: OpOverload, kernel: Callable[..., Any]) -> None:
+    complete = with_defaults(op, kernel)
+
+    def at_autograd_key(*args: Any) -> Any:
+        if is_exporting_to_onnx():
+            return _onnx_form(op)(*args)
+        # Further down, an op that mutates would already be hidden inside a functional wrapper.
+        if torch.compiler.is_compiling() and op in current_decompositions():
+            return current_decompositions()[op](*args)
+        return complete(*args)
+
+    registry.impl(op, at_autograd_key, "Autograd")
+
+
+def decompositions() -> dict[OpOverload, Callable[..., Any]]:
+    """A table that rewrites this package's ops in torch's own.
+
+    Returns:
+        A new dict for `ExportedProgram.run_decompositions`. The program that comes of it loads and
+        runs without this package. Merge it with `torch.export.default_decompositions()` to reach
+        the core ATen ops as well.
+    """
+    return dict(_FORMS)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def channels_first(x: Tensor, channel_dim: int) -> Tensor:
+    """With 16-bit data widened."""
+    axis = channel_dim % x.dim()
+    x = x if axis == 1 else x.movedim(axis, 1)
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
+
+
+def like_input(y: Tensor, x: Tensor, channel_dim: int) -> Tensor:
+    """Undoes `channels_first`."""
+    axis = channel_dim % x.dim()
+    return cast(y if axis == 1 else y.movedim(1, axis), x.dtype)
+
+
+def number(value: float, like: Tensor) -> Tensor:
+    """The ONNX exporters round a Python number to float32."""
+    return torch.full((), value, dtype=like.dtype, device=like.device)

@@ -1,0 +1,194 @@
+"""Other libraries' batch norm layers, which a `Handler` describes.
+
+Such a layer is converted to a subclass of its own class, so that its library still knows it.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+
+from .. import _compat
+from .._activations import DEFAULT_SLOPE, NO_ACTIVATION
+from .._fusion import CanWait
+from .._ops.batch_norm import layer as batch_norm
+from .._ops.batch_norm.arguments import Settings, Tracking
+from .._patterns import Step, step_of_module
+from ._batch_norm import DropInBatchNorm
+from ._batch_norm_base import is_leaving_training
+from ._fx import record_as_leaf, refuse_scripting
+from ._sync_batch_norm import SyncBatchNorm
+
+
+@dataclass(frozen=True)
+class Handler:
+    """Says what a layer's `forward(x)` computes: a batch norm, and then some of its children.
+
+    Args:
+        then: The names of the children that the result goes through, in order.
+        frozen: False for a subclass of one of torch's batch norm layers. True for a layer on
+            `(N, C, H, W)` that always normalises by its `running_mean`, `running_var`, `weight`
+            and `bias`.
+        eps: A frozen layer's epsilon, if it has no attribute `eps`.
+    """
+
+    then: tuple[str, ...] = ()
+    frozen: bool = False
+    eps: float | None = None
+
+
+_DROP_ACT = ("drop", "act")
+_DETR_FAMILY = {
+    "conditional_detr": "ConditionalDetr",
+    "d_fine": "DFine",
+    "dab_detr": "DabDetr",
+    "deformable_detr": "DeformableDetr",
+    "detr": "Detr",
+    "grounding_dino": "GroundingDino",
+    "rt_detr": "RTDetr",
+    "rt_detr_v2": "RTDetrV2",
+    "table_transformer": "TableTransformer",
+}
+_HANDLERS = {
+    "timm.layers.norm_act.BatchNormAct2d": Handler(_DROP_ACT),
+    "timm.layers.norm_act.SyncBatchNormAct": Handler(_DROP_ACT),
+    "timm.layers.norm_act.FrozenBatchNormAct2d": Handler(_DROP_ACT, frozen=True),
+    "torchvision.ops.misc.FrozenBatchNorm2d": Handler(frozen=True),
+} | {
+    f"transformers.models.{model}.modeling_{model}.{prefix}FrozenBatchNorm2d": Handler(
+        frozen=True, eps=1e-5
+    )
+    for model, prefix in _DETR_FAMILY.items()
+}
+
+
+def _name_of(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def register_handler(layer_class: type[nn.Module] | str, handler: Handler) -> None:
+    """Teaches `convert` and `convert_sync_batchnorm` a class of layer. They take it on trust.
+
+    Args:
+        layer_class: The class, or its module and name as in "timm.layers.norm_act.BatchNormAct2d".
+            Its subclasses are not included.
+        handler: What the class's forward computes.
+    """
+    if not isinstance(handler, Handler):
+        raise TypeError(f"handler must be a Handler, but got {type(handler).__name__}")
+    if not isinstance(layer_class, str):
+        base = nn.Module if handler.frozen else _compat.BatchNorm
+        if not (isinstance(layer_class, type) and issubclass(layer_class, base)):
+            kind = "a module class" if handler.frozen else "a subclass of a torch.nn batch norm"
+            raise TypeError(f"layer_class must be {kind}, but got {layer_class!r}")
+        layer_class = _name_of(layer_class)
+    _HANDLERS[layer_class] = handler
+
+
+class Handled(CanWait):
+    _original_class: Any
+    _handler: Handler
+
+    __prepare_scriptable__ = refuse_scripting
+
+    def forward(self, x: Tensor) -> Tensor:
+        if isinstance(x, Proxy) and (node := record_as_leaf(self, x)) is not None:
+            return node
+        if (call := self._call_or_none(x)) is None:
+            return self._original_forward(x)
+        if (step := self._own_activation()) is not None:
+            call = batch_norm.with_tail(call, None, step, self._original_keeps_input)
+            return self._run_or_wait(call)
+        return self._then(self._run_or_wait(call))
+
+    def _call_or_none(self, x: Tensor) -> batch_norm.LayerCall | None:
+        raise NotImplementedError
+
+    def _original_forward(self, x: Tensor) -> Tensor:
+        return self._original_class.forward(self, x)
+
+    def _then(self, y: Any) -> Any:
+        for name in self._handler.then:
+            y = getattr(self, name)(y)
+        return y
+
+    def _own_activation(self) -> Step | None:
+        """The one activation that `_then` comes to, if nothing is watching it."""
+        if torch.compiler.is_dynamo_compiling() or _compat.has_global_hooks():
+            return None
+        activations = []
+        for child in map(_compat.children_of(self).get, self._handler.then):
+            step = step_of_module(child)
+            if step is None or _compat.has_hooks(child) or _compat.is_overridden(child):
+                return None
+            activations += [step] if step.activation != NO_ACTIVATION else []
+        return activations[0] if len(activations) == 1 else None
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        handler = self._handler
+        recipe = (isinstance(self, SyncBatchNorm), handler.then, handler.frozen, handler.eps)
+        return _new_handled_layer, (self._original_class, *recipe), self.__getstate__()
+
+
+class _Trainable(Handled):
+    def _call_or_none(self: Any, x: Tensor) -> batch_norm.LayerCall | None:
+        return None if self._runs_as_torchs(x) else self._call(self._laid_out_as_by_torch(x))
+
+    def _original_forward(self: Any, x: Tensor) -> Tensor:
+        return self._then(self._torchs_forward(x))
+
+
+class _Frozen(Handled):
+    _original_keeps_input = False
+
+    def _call_or_none(self: Any, x: Tensor) -> batch_norm.LayerCall | None:
+        weight, bias, mean, variance = self.weight, self.bias, self.running_mean, self.running_var
+        if not isinstance(x, Tensor) or is_leaving_training(False):
+            return None
+        fits = x.dim() == 4 and x.shape[1] == weight.shape[0] and x.is_floating_point()
+        if not fits or not weight.dtype == bias.dtype == mean.dtype == variance.dtype:
+            return None
+        x = x.to(torch.promote_types(x.dtype, weight.dtype))  # as its product with a vector would
+        if weight.dtype not in (x.dtype, torch.float32):
+            return None
+        eps = self.eps if self._handler.eps is None else self._handler.eps
+        settings = Settings(eps, 1, NO_ACTIVATION, DEFAULT_SLOPE)
+        return batch_norm.LayerCall(
+            x, weight, bias, None, settings, False, Tracking(mean, variance)
+        )
+
+
+@functools.cache
+def _subclass(original: type, handler: Handler, synchronized: bool) -> Any:
+    bases: tuple[type, ...] = (_Frozen,)
+    if not handler.frozen:
+        bases = (_Trainable, SyncBatchNorm if synchronized else DropInBatchNorm)
+    members = {"_original_class": original, "_handler": handler, "__module__": "torch_lrn_bn.nn"}
+    return type(original.__name__, (*bases, original), members)
+
+
+def handled_class(layer: nn.Module, synchronized: bool = False) -> Any:
+    """The class that a handler converts the layer to, or None."""
+    if isinstance(layer, Handled):
+        return _subclass(layer._original_class, layer._handler, synchronized)
+    handler = _HANDLERS.get(_name_of(type(layer)))
+    if handler is None or "forward" in vars(layer):
+        return None
+    return _subclass(type(layer), handler, synchronized or isinstance(layer, nn.SyncBatchNorm))
+
+
+def _new_handled_layer(
+    original: type, synchronized: bool, then: tuple[str, ...], frozen: bool, eps: float | None
+) -> nn.Module:
+    """Pickles name this function."""
+    if not (isinstance(original, type) and issubclass(original, nn.Module)):
+        raise TypeError(f"expected a module class, but got {original!r}")
+    cls = _subclass(original, Handler(then, frozen, eps), synchronized)
+    torch.serialization.add_safe_globals([cls])
+    return object.__new__(cls)
+
+
+torch.serialization.add_safe_globals([_new_handled_layer])
