@@ -17,7 +17,7 @@ BUILT := torch_lrn_bn/_ops_cpu.abi3.so
 NATIVE_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: help build demo test lint format bench check-installs gpu-check clean
-.PHONY: pretrained check-torchvision record
+.PHONY: pretrained vision-environment survey check-torchvision bench-models record
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' $(MAKEFILE_LIST) | awk -F'|' '{printf "%-20s%s\n", $$1, $$2}'
@@ -79,11 +79,19 @@ gpu-check: ## Build, test, sanitize and time the CUDA kernels, with PYTHON's own
 pretrained: $(BUILT) $(call group,pretrained) ## Convert a pretrained ResNet from Hugging Face
 	$(BIN)/python examples/convert_pretrained.py $(ARGS)
 
-# These two get environments of their own: torchvision needs the torch build that it was made for,
-# and TensorFlow pins packages that the tests use.
-check-torchvision: $(BUILT) ## Compare converted torchvision models with the originals
-	$(MAKE) VENV=$(VENV)-vision TORCH='$(OTHER_TORCH)' $(VENV)-vision/.group-torchvision
-	$(VENV)-vision/bin/python -m pytest tests/convert/check_torchvision.py $(ARGS)
+# These get environments of their own: torchvision needs the torch build that it was made for, and
+# TensorFlow pins packages that the tests use.
+vision-environment: $(BUILT)
+	$(MAKE) VENV=$(VENV)-vision TORCH='$(OTHER_TORCH)' $(VENV)-vision/.group-models
+
+survey: vision-environment ## Take public architectures through convert and the backend
+	$(VENV)-vision/bin/python -m pytest -q -s tests/convert/check_architectures.py $(ARGS)
+
+check-torchvision: vision-environment ## The same for torchvision's alone
+	$(VENV)-vision/bin/python -m pytest -q -s tests/convert/check_architectures.py -k torchvision $(ARGS)
+
+bench-models: vision-environment ## Time whole models, and measure their memory
+	$(BENCH_SETTINGS) $(VENV)-vision/bin/python -m benchmarks $(or $(ARGS),models)
 
 record: ## Record TensorFlow's and Keras's results again, for the tests
 	$(MAKE) VENV=$(VENV)-record $(VENV)-record/.group-record

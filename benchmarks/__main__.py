@@ -18,17 +18,18 @@ from .cpu.tensorflow_peer import TensorFlowPeer
 from .cpu.timing import interleave
 
 HEADLINE = ["lrn", "bn-relu"]
-PHASES, MODELS = "phases", "models"
+PHASES = "phases"
+OF_MODELS = ["models", "models-inductor", "models-inference", "memory"]
 
 
 def parse_arguments() -> argparse.Namespace:
-    known = [*suites.SUITES, PHASES, MODELS]
+    known = [*suites.SUITES, PHASES, *OF_MODELS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "suites",
         nargs="*",
         default=[*HEADLINE, PHASES],
-        help=f"any of {', '.join(known)} (which needs torchvision), or `layers` for all the others;"
+        help=f"any of {', '.join(known)} (the last four need `make bench-models`), or `layers`;"
         f" default: {' '.join(HEADLINE)} {PHASES}",
     )
     parser.add_argument("--rounds", type=int, default=7, help="bursts of each contender")
@@ -39,14 +40,19 @@ def parse_arguments() -> argparse.Namespace:
         default=sys.executable if importlib.util.find_spec("tensorflow") else None,
         help="a Python that has tensorflow-cpu; default: this one, if it does",
     )
-    parser.add_argument("--chart", type=Path, help="draw the default suites to this image file")
+    parser.add_argument("--chart", type=Path, help="draw the default suites, or `memory`, to here")
+    parser.add_argument("--models", nargs="+", metavar="NAME", help="only these architectures")
     arguments = parser.parse_args()
     if arguments.suites == ["layers"]:
         arguments.suites = list(suites.SUITES)
     if unknown := [name for name in arguments.suites if name not in known]:
         parser.error(f"unknown suite {unknown[0]}; choose from {', '.join(known)}")
-    if arguments.chart and not set(HEADLINE) <= set(arguments.suites):
-        parser.error(f"--chart needs the suites {' and '.join(HEADLINE)}")
+    if (
+        arguments.chart
+        and arguments.suites != ["memory"]
+        and not set(HEADLINE) <= set(arguments.suites)
+    ):
+        parser.error(f"--chart needs the suites {' and '.join(HEADLINE)}, or memory")
     return arguments
 
 
@@ -70,6 +76,20 @@ def find_onednn() -> OneDnnPeer | None:
     return peer
 
 
+def run_on_models(name: str, arguments: argparse.Namespace) -> None:
+    from .cpu import chart, memory, models
+
+    names = arguments.models or (memory.MODELS if name == "memory" else models.MODELS)
+    if name != "memory":
+        title, rows = models.SUITES[name]
+        report.print_table(title, rows(names, arguments.rounds), models.speed_ups)
+        return
+    measured = report.print_table(memory.TITLE, memory.rows(names, arguments.rounds), memory.shares)
+    if arguments.chart:
+        points = {model: memory.points(row) for model, row in zip(names, measured, strict=True)}
+        chart.draw_memory(points, f"{memory.TITLE}. {describe_machine()}", arguments.chart)
+
+
 def main() -> None:
     arguments = parse_arguments()
     torch.manual_seed(0)
@@ -83,11 +103,8 @@ def main() -> None:
         if name == PHASES:
             report.print_table(phases.TITLE, phases.rows(arguments.rounds), phases.ratios)
             continue
-        if name == MODELS:
-            from .cpu import models
-
-            title = f"A training step after convert, batch {models.BATCH}"
-            report.print_table(title, models.rows(arguments.rounds))
+        if name in OF_MODELS:
+            run_on_models(name, arguments)
             continue
         suite = suites.SUITES[name]
         rows = (
@@ -99,7 +116,7 @@ def main() -> None:
             headline[str(suite.__doc__)] = measured
     if tensorflow:
         tensorflow.close()
-    if arguments.chart:
+    if arguments.chart and headline:
         from .cpu import chart
 
         caption = f"Forward + backward, geometric means. {describe_machine()}"

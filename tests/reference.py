@@ -56,9 +56,14 @@ def activate(z, activation, negative_slope=0.01):
         "silu": lambda: z * z.sigmoid(),
         "hardswish": lambda: z * torch.nn.functional.hardtanh(z + 3, 0, 6) / 6,
         "gelu": lambda: z * torch.erfc(-z / math.sqrt(2)) / 2,
-        "gelu_tanh": lambda: z * (1 + inner.tanh()) / 2,
+        "gelu_tanh": lambda: z * (2 * inner).sigmoid(),  # (1 + tanh) / 2, which would cancel
     }
     return formulas[activation]()
+
+
+def activation_slope(z, activation, negative_slope=0.01):
+    """The derivative of `activate`, which can itself be differentiated."""
+    return torch.func.grad(lambda z: activate(z, activation, negative_slope).sum())(z)
 
 
 def batch_norm(

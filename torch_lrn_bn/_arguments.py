@@ -35,3 +35,23 @@ def promote_under_autocast(x: Tensor, side_input: Tensor) -> tuple[Tensor, Tenso
         dtype = torch.promote_types(x.dtype, side_input.dtype)
         return x.to(dtype), side_input.to(dtype)
     return x, side_input
+
+
+def _is_channels_last(x: Tensor) -> bool:
+    """Whether torch would call it so. A slice of such a tensor counts."""
+    if x.dim() == 4:
+        n, c, h, w = x.stride()
+        return n >= h >= w >= c > 0 or x.is_contiguous(memory_format=torch.channels_last)
+    if x.dim() == 5:
+        n, c, d, h, w = x.stride()
+        return n >= d >= h >= w >= c > 0 or x.is_contiguous(memory_format=torch.channels_last_3d)
+    return False
+
+
+def has_torchs_layout(x: Tensor) -> bool:
+    return x.is_contiguous() or _is_channels_last(x)
+
+
+def laid_out_as_by_torch(x: Tensor) -> Tensor:
+    """torch's batch norm returns contiguous or channels_last, and a later `view` relies on it."""
+    return x.contiguous() if isinstance(x, Tensor) and not has_torchs_layout(x) else x

@@ -13,7 +13,7 @@ def name_of(node: fx.Node) -> str:
     """The module that the node was traced in, as Dynamo reached it."""
     modules = node.meta.get("nn_module_stack")
     path = list(modules.values())[-1][0] if modules else node.name
-    path = re.sub(r"^[LG]\['self'\]|\._modules|getattr\(", "", path)
+    path = re.sub(r"^L\['(self|fn)'\]|\._modules|getattr\(", "", path)
     return ".".join(re.findall(r"\w+", re.sub(r"^[LG]\[", "", path)))
 
 

@@ -124,14 +124,25 @@ def is_between_compiled_graphs() -> bool:
     return _frame_callback() is not None
 
 
+def _make_fx() -> tuple[Any, Any]:
+    """Its module, and its mode if it is running."""
+    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return tracing, tracing and tracing.get_proxy_mode()
+
+
 def current_decompositions() -> Any:
     """The table that the running `make_fx` was given."""
-    tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if tracing is None or (mode := tracing.get_proxy_mode()) is None:
-        return {}
-    return getattr(mode, "decomposition_table", None) or getattr(
-        tracing, "CURRENT_DECOMPOSITION_TABLE", {}
-    )
+    tracing, mode = _make_fx()
+    table = getattr(mode, "decomposition_table", None)
+    return table or getattr(tracing, "CURRENT_DECOMPOSITION_TABLE", {})
+
+
+def record_running_module_as(cls: type) -> None:
+    """In the metadata of the nodes that non-strict export makes until that module returns."""
+    _, mode = _make_fx()
+    if stack := getattr(mode and mode.tracer, "module_stack", None):
+        key = next(reversed(stack))
+        stack[key] = (stack[key][0], cls)
 
 
 def is_plain_fake(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""Draws each contender's time as a multiple of the memory floor."""
+"""Draws time against the memory floor, and peak memory against time."""
 
 import statistics
 from collections.abc import Mapping, Sequence
@@ -10,16 +10,18 @@ from .report import FLOOR, OPS, OURS, Times
 
 
 def draw(tables: Mapping[str, Sequence[Times]], caption: str, path: Path) -> None:
-    figure = Figure(figsize=(4.6 * len(tables), 2.7), layout="constrained")
+    figure = Figure(figsize=(4.6 * len(tables), 2.9), layout="constrained")
     for position, (title, rows) in enumerate(tables.items(), start=1):
+        # Only the rows that every peer can run.
+        shared = [times for times in rows if times.keys() == rows[0].keys()]
         multiples = {
-            name: statistics.geometric_mean(times[name] / times[FLOOR] for times in rows)
+            name: statistics.geometric_mean(times[name] / times[FLOOR] for times in shared)
             for name in rows[0]
-            if name not in (FLOOR, OPS)
+            if name != FLOOR
         }
         names = sorted(multiples, key=multiples.__getitem__, reverse=True)
         axes = figure.add_subplot(1, len(tables), position)
-        colors = ["#1f6fb2" if name == OURS else "#b4bac1" for name in names]
+        colors = ["#1f6fb2" if name in (OURS, OPS) else "#b4bac1" for name in names]
         bars = axes.barh(names, [multiples[name] for name in names], color=colors)
         axes.bar_label(bars, fmt="%.1fx", padding=3)
         axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
@@ -28,4 +30,31 @@ def draw(tables: Mapping[str, Sequence[Times]], caption: str, path: Path) -> Non
         axes.set_xlabel("time / memory floor (dotted); shorter is faster")
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel(caption, fontsize="small", color="#555555")
+    figure.savefig(path, dpi=130)
+
+
+def draw_memory(
+    models: Mapping[str, Mapping[str, tuple[float, float]]], caption: str, path: Path
+) -> None:
+    """Each contender's point is its time and its peak, as shares of torch.nn's."""
+    figure = Figure(figsize=(8, 4.6), layout="constrained")
+    axes = figure.add_subplot()
+    axes.plot(1, 1, "ks", label="torch.nn")
+    styles = {"checkpoint": ("^", "#c8702a"), "save_memory": ("o", "#1f6fb2")}
+    for contender, (marker, color) in styles.items():
+        points = {model: row[contender] for model, row in models.items()}
+        axes.plot(*zip(*points.values(), strict=True), marker, color=color, label=contender)
+        for model, point in points.items():
+            axes.annotate(
+                model, point, (6, -3), textcoords="offset points", fontsize="small", color=color
+            )
+    axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
+    axes.set(
+        xlabel="time of a step / torch.nn's", ylabel="peak memory / torch.nn's", ylim=(0, 1.05)
+    )
+    axes.margins(x=0.18)
+    axes.set_title("Lower and further left is better", loc="left", fontweight="bold")
+    axes.legend(frameon=False, loc="upper right")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel(caption, fontsize="x-small", color="#555555")
     figure.savefig(path, dpi=130)

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 import torch_lrn_bn
+from torch_lrn_bn import _library
 
-from . import workloads
+from . import small_network, workloads
 from .onednn_peer import OneDnnPeer
 from .report import COMPILED, FLOOR, ONEDNN, OPS, OURS, STOCK
 from .tensorflow_peer import TensorFlowPeer
@@ -62,6 +63,16 @@ def lrn(peers: Peers) -> Rows:
         yield _against_peers("lrn", case, _our_lrn(), partial(nn.LocalResponseNorm, 5), peers)
 
 
+def _hard_lrn_steps(case: Case) -> dict[str, Step]:
+    rectified, poisoned, gradient = case.randn().relu_(), case.randn(), case.randn()
+    poisoned[torch.rand_like(poisoned) < 0.01] = torch.nan
+    no_bias = torch_lrn_bn.nn.LocalResponseNorm(5, k=0.0)
+    return {
+        "bias 0 after ReLU": forward_backward(no_bias, [rectified.requires_grad_()], gradient),
+        "1% NaN": forward_backward(_our_lrn(), [poisoned.requires_grad_()], gradient),
+    }
+
+
 def lrn_variants(_: Peers) -> Rows:
     """Other LRN settings, against size 5, beta 0.75 and float32"""
     for case in cases(LRN_SHAPES, torch.float32):
@@ -69,14 +80,15 @@ def lrn_variants(_: Peers) -> Rows:
         layers |= {f"beta {beta}": _our_lrn(beta=beta) for beta in (0.5, 1.0, 0.6)}
         layers |= {f"radius {radius}": _our_lrn(2 * radius + 1) for radius in (5, 64)}
         narrow = _training_timers(replace(case, dtype=torch.bfloat16), {OURS: _our_lrn()})
-        yield str(case), _training_timers(case, layers) | {"bfloat16": narrow[OURS]}
+        timers = _training_timers(case, layers) | {"bfloat16": narrow[OURS]}
+        yield str(case), timers | _timers(_hard_lrn_steps(case))
 
 
 def _batch_norm_rows(work: str, all_cases: list[Case], peers: Peers) -> Rows:
-    relu = work == "bn-relu"
+    activation = work.partition("-")[2] or None
     for case in all_cases:
-        stock = partial(workloads.StockBatchNorm, case, relu)
-        yield _against_peers(work, case, workloads.our_batch_norm(case, relu), stock, peers)
+        stock = partial(workloads.StockBatchNorm, case, activation)
+        yield _against_peers(work, case, workloads.our_batch_norm(case, activation), stock, peers)
 
 
 def _resnet_cases() -> list[Case]:
@@ -84,13 +96,35 @@ def _resnet_cases() -> list[Case]:
 
 
 def _relu_layers(case: Case) -> dict[str, nn.Module]:
-    return {OURS: workloads.our_batch_norm(case, True), STOCK: workloads.StockBatchNorm(case, True)}
+    return {
+        OURS: workloads.our_batch_norm(case, "relu"),
+        STOCK: workloads.StockBatchNorm(case, "relu"),
+    }
 
 
 def bn_relu(peers: Peers) -> Rows:
     """Batch norm + ReLU, training"""
     shapes = [*BATCH_NORM_SHAPES, *workloads.MOBILE_SHAPES]
     return _batch_norm_rows("bn-relu", list(cases(shapes, torch.float32, torch.bfloat16)), peers)
+
+
+def _smooth_rows(activation: str, peers: Peers) -> Rows:
+    for case in cases(workloads.MOBILE_SHAPES + BATCH_NORM_SHAPES[1::2], torch.float32):
+        stock = partial(workloads.StockBatchNorm, case, activation)
+        layers = {OURS: workloads.our_batch_norm(case, activation), STOCK: stock()}
+        if peers.compile:
+            layers[COMPILED] = workloads.compiled(stock())
+        yield str(case), _training_timers(case, layers)
+
+
+def bn_silu(peers: Peers) -> Rows:
+    """Batch norm + SiLU, training"""
+    return _smooth_rows("silu", peers)
+
+
+def bn_hardswish(peers: Peers) -> Rows:
+    """Batch norm + Hardswish, training"""
+    return _smooth_rows("hardswish", peers)
 
 
 def bn(peers: Peers) -> Rows:
@@ -137,6 +171,16 @@ def tiny(_: Peers) -> Rows:
     yield str(case), {name: timers[name] for name in (OURS, STOCK)}
 
 
+def host(peers: Peers) -> Rows:
+    """25 residual blocks of 1x1 convolutions on a (2, 8, 2, 2) input, one thread"""
+    threads = torch.get_num_threads()
+    one_thread, restore = (partial(torch.set_num_threads, count) for count in (1, threads))
+    for training in (True, False):
+        timers = _timers(small_network.steps(training, peers.compile))
+        label = "training" if training else "inference_mode"
+        yield label, {name: _under(one_thread, restore, burst) for name, burst in timers.items()}
+
+
 def _under(setting: Callable[[], None], restore: Callable[[], None], burst: Timer) -> Timer:
     def run() -> float:
         setting()
@@ -149,20 +193,25 @@ def _under(setting: Callable[[], None], restore: Callable[[], None], burst: Time
 
 
 def settings(_: Peers) -> Rows:
-    """One thread, and each other instruction set"""
+    """One thread, the other choice of prefetching, and each other instruction set"""
     threads, chosen = torch.get_num_threads(), torch_lrn_bn.get_instruction_set()
+    prefetches = _library.prefetches()
 
     def restore() -> None:
         torch.set_num_threads(threads)
         torch_lrn_bn.set_instruction_set(chosen)
+        _library.set_prefetching(prefetches)
 
     changes = {"one thread": partial(torch.set_num_threads, 1)}
+    changes[f"prefetching {'off' if prefetches else 'on'}"] = partial(
+        _library.set_prefetching, not prefetches
+    )
     for name in torch_lrn_bn.instruction_sets():
         if name != chosen:
             changes[name] = partial(torch_lrn_bn.set_instruction_set, name)
     rows = [(f"LRN {case}", case, _our_lrn()) for case in cases(LRN_SHAPES[1:2], torch.float32)]
     for case in cases(BATCH_NORM_SHAPES[1::2], torch.float32, torch.bfloat16):
-        rows.append((f"BN + ReLU {case}", case, workloads.our_batch_norm(case, True)))
+        rows.append((f"BN + ReLU {case}", case, workloads.our_batch_norm(case, "relu")))
     for label, case, layer in rows:
         timers = _training_timers(case, {OURS: layer})
         yield label, timers | {n: _under(c, restore, timers[OURS]) for n, c in changes.items()}
@@ -172,7 +221,7 @@ def scaling(_: Peers) -> Rows:
     """Ten times the batch"""
     for name, shape in (("LRN", LRN_SHAPES[1]), ("BN + ReLU", BATCH_NORM_SHAPES[1])):
         for case in cases([shape], torch.float32):
-            layer = _our_lrn() if name == "LRN" else workloads.our_batch_norm(case, True)
+            layer = _our_lrn() if name == "LRN" else workloads.our_batch_norm(case, "relu")
             larger = _training_timers(
                 replace(case, shape=(10 * shape[0], *shape[1:])), {OURS: layer}
             )
@@ -186,12 +235,15 @@ SUITES: dict[str, Callable[[Peers], Rows]] = {
         lrn,
         bn_relu,
         lrn_variants,
+        bn_silu,
+        bn_hardswish,
         bn,
         bn_add_relu,
         bn_frozen,
         bn_inference,
         relu_grad,
         tiny,
+        host,
         settings,
         scaling,
     )

@@ -1,6 +1,6 @@
 """The tensors and layers that are timed."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
@@ -107,23 +107,31 @@ def inference(layer: nn.Module, x: Tensor) -> Step:
     return torch.no_grad()(lambda: layer(x))
 
 
-class StockBatchNorm(nn.Module):
-    """Batch norm, add and ReLU the way torchvision writes them, in place."""
+STOCK_ACTIVATIONS: dict[str | None, Callable[..., nn.Module]] = {
+    None: nn.Identity,
+    "relu": nn.ReLU,
+    "silu": nn.SiLU,
+    "hardswish": nn.Hardswish,
+}
 
-    def __init__(self, case: Case, relu: bool) -> None:
+
+class StockBatchNorm(nn.Module):
+    """Batch norm, add and activation the way torchvision writes them, in place."""
+
+    def __init__(self, case: Case, activation: str | None) -> None:
         super().__init__()
         self.norm = (nn.BatchNorm2d if len(case.shape) == 4 else nn.BatchNorm1d)(case.channels)
-        self.relu = nn.ReLU(inplace=True) if relu else None
+        self.activation = STOCK_ACTIVATIONS[activation](inplace=True)
 
     def forward(self, x: Tensor, side_input: Tensor | None = None) -> Tensor:
         y = self.norm(x)
         if side_input is not None:
             y += side_input
-        return y if self.relu is None else self.relu(y)
+        return self.activation(y)
 
 
-def our_batch_norm(case: Case, relu: bool) -> nn.Module:
-    return torch_lrn_bn.nn.FusedBatchNorm(case.channels, activation="relu" if relu else None)
+def our_batch_norm(case: Case, activation: str | None) -> nn.Module:
+    return torch_lrn_bn.nn.FusedBatchNorm(case.channels, activation=activation)
 
 
 def compiled(layer: nn.Module) -> Any:

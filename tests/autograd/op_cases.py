@@ -13,7 +13,7 @@ import torch_lrn_bn as tlb
 ops = torch.ops.torch_lrn_bn
 SHAPES = {"NHWC": (2, 2, 1, 3), "NCHW": (2, 3, 1, 2)}
 CHANNEL_DIMS = {"NHWC": -1, "NCHW": 1}
-EPSILON = 1e-3
+EPSILON, SLOPE = 1e-3, -0.3
 
 
 @dataclass
@@ -79,17 +79,25 @@ def _batch_norm_case(data_format, training, activation, has_side, affine=True):
 
     def op_args(*tensors):
         first, side = split(tensors)
-        return *first, EPSILON, dim, training, 1.0, side, code
+        return *first, EPSILON, dim, training, 1.0, side, code, SLOPE
 
     def formula(*tensors):
         (x, scale, offset, *statistics), side = split(tensors)
         parameters = (scale, offset) if affine else (torch.ones(3), torch.zeros(3))
-        return reference.batch_norm(x, *parameters, *statistics, EPSILON, dim, side, activation)
+        return reference.batch_norm(
+            x, *parameters, *statistics, EPSILON, dim, side, activation, SLOPE
+        )
 
     def function(*tensors):
         first, side = split(tensors)
         return tlb.fused_batch_norm(
-            *first, EPSILON, data_format, training, side_input=side, activation=activation
+            *first,
+            EPSILON,
+            data_format,
+            training,
+            side_input=side,
+            activation=activation,
+            negative_slope=SLOPE,
         ).y
 
     kinds = "f" + "vv" * affine + "vp" * (not training) + "f" * has_side
@@ -102,8 +110,8 @@ def _batch_norm_grad_case(data_format, training, activation):
 
     def formula(dy, x, scale, mean, variance, offset=None):
         if activation:
-            y = reference.batch_norm(x, scale, offset, mean, variance, EPSILON, dim)
-            dy = dy * ((y > 0) & (y < 6))
+            z = reference.batch_norm(x, scale, offset, mean, variance, EPSILON, dim)
+            dy = dy * reference.activation_slope(z, activation, SLOPE)
         return reference.batch_norm_grad(dy, x, scale, mean, variance, EPSILON, dim, training)
 
     def function(*tensors):
@@ -114,7 +122,7 @@ def _batch_norm_grad_case(data_format, training, activation):
         data_format,
         "ffvvp" + "v" * bool(activation),
         ops.fused_batch_norm_grad,
-        lambda *t: (*t[:5], EPSILON, dim, training, t[5] if activation else None, code),
+        lambda *t: (*t[:5], EPSILON, dim, training, t[5] if activation else None, code, SLOPE),
         formula,
         None if activation else function,
     )
@@ -131,10 +139,12 @@ def _cases():
     for data_format, after in product(SHAPES, (None, 0)):
         yield from _lrn_cases(data_format, after)
     for data_format, training in product(SHAPES, (True, False)):
-        for activation, has_side in product(reference.ACTIVATION_CODES, (False, True)):
+        # The Python code treats the two formats alike, and the kernels have tests of their own.
+        names = reference.NAMES if data_format == "NCHW" else reference.NAMES[:3]
+        for activation, has_side in product(names, (False, True)):
             yield _batch_norm_case(data_format, training, activation, has_side)
         yield _batch_norm_case(data_format, training, "relu", False, affine=False)
-        for activation in None, "relu6":
+        for activation in names[:1] + names[2:]:
             yield _batch_norm_grad_case(data_format, training, activation)
 
 

@@ -138,7 +138,7 @@ def generate(seed):
     return randomized(model)
 
 
-def _step(model, call, x, mode, extra):
+def step(model, call, x, mode, extra):
     """What a step gives and leaves behind, with the stage at which it raised, if it did."""
     torch.manual_seed(1)
     model.zero_grad()
@@ -185,7 +185,7 @@ def compare(seed, rewrite, steps=4):
             each.flag, each.options.on = flag, option
             if hook and call is model:  # Dynamo does not look for hooks that come later
                 handle = each.get_submodule(hooked).register_forward_hook(lambda m, x, y: y - 1)
-            results.append(_step(each, each_call, x, mode, extra))
+            results.append(step(each, each_call, x, mode, extra))
             if hook and call is model:
                 handle.remove()
         (expected, _), (actual, error) = results

@@ -25,6 +25,44 @@ def test_the_order_of_threads_and_blocks_changes_no_bit(shape):
     assert all(same_bits(results[0], other) for other in results[1:])
 
 
+@pytest.mark.emulation
+@each_shape
+@pytest.mark.parametrize("multiprocessors", [1, 46, 170])
+def test_any_number_of_multiprocessors(shape, multiprocessors):
+    inputs = make_inputs(shape, "cpu", torch.float32)
+    with emulator.emulate(multiprocessors=multiprocessors):
+        actual = step(*inputs)
+    torch.testing.assert_close(actual, step(*inputs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.emulation
+@each_shape
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+@pytest.mark.parametrize(
+    ("mode", "launches", "allocations"), [("train", 4, 8), ("eval", 3, 7), ("freeze", 2, 7)]
+)
+def test_launches_and_allocations_of_a_step(shape, activation, mode, launches, allocations):
+    layer = getattr(torch_lrn_bn.nn.FusedBatchNorm(shape[1], activation=activation), mode)()
+    x, dy = torch.randn(2, *shape)
+    leaves = [x.requires_grad_(), *(p for p in layer.parameters() if p.requires_grad)]
+    with emulator.emulate() as library, torch.profiler.profile() as profile:
+        before = library.emulation_launches()
+        torch.autograd.grad(layer(x), leaves, dy)
+        assert library.emulation_launches() - before == launches
+    assert [event.name for event in profile.events()].count("aten::empty_strided") <= allocations
+
+
+@pytest.mark.emulation
+def test_a_failed_allocation_after_a_fault_is_not_called_out_of_memory():
+    petabytes = torch.ones(8).expand(2**50, 8)
+    with emulator.emulate() as library:
+        with pytest.raises(RuntimeError, match="can't allocate memory"):
+            torch_lrn_bn.lrn(petabytes)
+        library.emulation_set_device(132, True)
+        with pytest.raises(RuntimeError, match="^CUDA error: an illegal memory access"):
+            torch_lrn_bn.lrn(petabytes)
+
+
 @needs_gpus(1)
 @each_shape
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -99,3 +137,17 @@ def test_running_out_of_memory_raises_torchs_error_and_can_be_survived():
             function(terabytes)
     assert layer.num_batches_tracked.item() == 0
     assert same_bits(step(*inputs), expected)
+
+
+@needs_gpus(1)
+def test_steps_on_two_streams_at_once_do_not_meet():
+    inputs = [make_inputs((64 * outer, *rest), "cuda") for outer, *rest in SHAPES[:2]]
+    expected, streams = [step(*each) for each in inputs], [torch.cuda.Stream() for _ in inputs]
+    torch.cuda.synchronize()
+    results = []
+    for _ in range(50):
+        for each, stream, wanted in zip(inputs, streams, expected, strict=True):
+            with torch.cuda.stream(stream):
+                results.append((step(*each), wanted))
+    torch.cuda.synchronize()
+    assert all(same_bits(*pair) for pair in results)

@@ -1,8 +1,12 @@
 """What nvcc makes of the kernels. This needs no GPU."""
 
+import os
 import re
 import shlex
+import shutil
 import subprocess
+import sysconfig
+from pathlib import Path
 
 import pytest
 from emulation import emulator
@@ -11,6 +15,8 @@ from build_support import cuda_toolkit
 
 DIRECTORY = emulator.ROOT / "build" / "nvcc"
 SOURCES = sorted(emulator.SOURCES.glob("cuda/*.cu"))
+# Where NVIDIA's packages put cuobjdump and nvdisasm.
+TOOLS = list(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin"))
 ARCHITECTURES = ["80", "90"]
 # Bytes in a load, where a kernel's main loop does not have 16. See "Kernels" in docs/cuda.md.
 NARROWER = {
@@ -21,7 +27,7 @@ NARROWER = {
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
 def compiled(request):
-    """The PTX of all sources, and the assembler's report on it."""
+    """The PTX of all sources, the assembler's report on it, and the folder of its output."""
     try:
         nvcc = cuda_toolkit.find_toolkit().nvcc
     except cuda_toolkit.NoCuda as reason:
@@ -41,10 +47,30 @@ def compiled(request):
         text = "".join(
             (directory / source.name).with_suffix(suffix).read_text() for source in SOURCES
         )
-        text = subprocess.check_output(["c++filt"], input=text, text=True)
-        return re.sub(r"lrn_bn::|cuda::|\(anonymous namespace\)::|\bvoid ", "", text)
+        return demangled(text)
 
-    return read(".ptx"), read(".txt")
+    return read(".ptx"), read(".txt"), directory
+
+
+def demangled(text):
+    text = subprocess.check_output(["c++filt"], input=text, text=True)
+    return re.sub(r"lrn_bn::|cuda::|\(anonymous namespace\)::|\bvoid ", "", text)
+
+
+def branches_for_each_element(cubin):
+    """The kernels in which 8 values a pack take more branches than 4 do.
+
+    A branch for each value, in any one activation, adds at least 16: 4 in each of 4 packs.
+    """
+    path = os.pathsep.join([*map(str, TOOLS), os.environ["PATH"]])
+    listing = subprocess.check_output(["cuobjdump", "-sass", cubin], env={"PATH": path}, text=True)
+    counts = {
+        body.split("(")[0]: len(re.findall(r"\bBSSY\b", body))
+        for body in demangled(listing).split("Function : ")[1:]
+    }
+    narrow = [name for name in counts if re.match("sweep_kernel<B?Float16", name)]
+    assert len(narrow) == 8
+    return [n for n in narrow if counts[n] >= counts[re.sub("B?Float16", "float", n)] + 8]
 
 
 def kernels_in(ptx):
@@ -65,7 +91,7 @@ def loops_in(body):
 
 
 def test_no_kernel_spills_registers_or_keeps_arrays_in_memory(compiled):
-    ptx, report = compiled
+    ptx, report, _ = compiled
     frames = dict(re.findall(r"Function properties for (.*?)\(.*\n\s*(.*)", report))
     assert len(kernels_in(ptx)) > 90
     for name in kernels_in(ptx):
@@ -89,6 +115,24 @@ def test_main_loops_load_and_store_16_bytes_at_a_time(compiled):
         if "ShiftedSumsPass" not in name:
             assert width in load_widths(main.replace("ld.", "").replace("st.", "ld.")), name
     assert checked == {"sweep_kernel", "lrn_rows_kernel", "lrn_columns_kernel", "relu_kernel"}
+
+
+@pytest.mark.parametrize("source", ["batch_norm", "batch_norm_grad"])
+def test_no_activation_branches_for_each_element(compiled, source):
+    assert branches_for_each_element(compiled[2] / f"{source}.cubin") == []
+
+
+@pytest.mark.slow
+def test_a_planted_branch_for_each_element_is_caught(tmp_path):
+    copy = shutil.copytree(emulator.SOURCES, tmp_path / "csrc")
+    header, select = copy / "cuda" / "activation.cuh", "{ return v > high ? high : v; }"
+    branch = '{ if (v > high) { asm volatile("bar.warp.sync 1;"); return high; } return v; }'
+    assert select in header.read_text()
+    header.write_text(header.read_text().replace(select, branch))
+    flags = [*cuda_toolkit.NVCC_FLAGS, "-arch=sm_90", "-std=c++20", f"-I{copy}", "-cubin"]
+    nvcc, source = cuda_toolkit.find_toolkit().nvcc, copy / "cuda" / "batch_norm.cu"
+    subprocess.run([nvcc, *flags, source, "-o", tmp_path / "planted.cubin"], check=True)
+    assert branches_for_each_element(tmp_path / "planted.cubin")
 
 
 def test_no_sum_depends_on_timing(compiled):

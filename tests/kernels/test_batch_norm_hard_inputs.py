@@ -5,6 +5,8 @@ import reference
 import torch
 from kernel_cases import FLOAT_DTYPES, LAYOUTS, assert_matches, ops, randn
 
+import torch_lrn_bn
+
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
@@ -121,3 +123,41 @@ def test_running_statistics_skip_channels_that_are_not_finite(device, dtype):
     batch_variance = torch.tensor([9.0, 9.0, math.inf], device=device)
     ops._update_running_stats(mean, variance, batches, batch_mean, batch_variance, None)
     assert (mean.tolist(), variance.tolist(), batches.item()) == ([2, 1, 1], [3, 1, 1], 4)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("size", "epsilon"), [(1e20, 1e-5), (1e30, 1e-5), (1e-25, 0.0)])
+def test_squares_beyond_float32_are_right_or_show(device, layout, size, epsilon):
+    x = LAYOUTS[layout](torch.randn(8, 3, 40) * size).to(device).requires_grad_()
+    dy = torch.randn(8, 3, 40, device=device)
+    y = ops.fused_batch_norm(x, None, None, None, None, epsilon, 1)[0]
+    if device == "cuda" or torch_lrn_bn.get_instruction_set() == "emulation":
+        assert not y.isfinite().all(0).all(1).any()  # in every channel
+        return
+    wide = x.detach().double().requires_grad_()
+    expected = reference.batch_norm(wide, torch.ones(3), torch.zeros(3), None, None, epsilon, 1)
+    assert_matches(y.detach(), expected.detach())
+    assert_matches(
+        *torch.autograd.grad(y, x, dy), *torch.autograd.grad(expected, wide, dy.double())
+    )
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+@pytest.mark.parametrize("route", ["layer", "function"])
+def test_a_mean_of_a_million_costs_no_accuracy(device, layout, activation, route):
+    x = LAYOUTS[layout](torch.randn(16, 3, 20, 20) + 1e6).to(device).requires_grad_()
+    dy = torch.randn(x.shape) + 1
+    layer = torch_lrn_bn.nn.FusedBatchNorm(3, activation=activation, device=device)
+    leaves = (x, layer.weight, layer.bias)
+    if route == "layer":
+        y = layer(x)
+    else:
+        options = {"epsilon": 1e-5, "data_format": "NCHW", "activation": activation}
+        y = torch_lrn_bn.fused_batch_norm(*leaves, **options).y
+    wide = [leaf.detach().cpu().double().requires_grad_() for leaf in leaves]
+    expected = reference.batch_norm(*wide, None, None, 1e-5, 1, None, activation)
+    assert_matches(y.detach(), expected.detach())
+    grads = torch.autograd.grad(y, leaves, dy.to(device))
+    for actual, wanted in zip(grads, torch.autograd.grad(expected, wide, dy.double()), strict=True):
+        assert (actual.cpu() - wanted).abs().max() < 1e-4 * wanted.abs().max()

@@ -102,6 +102,19 @@ def test_no_three_outliers_become_the_shift(device):
     assert_matches(ops.fused_batch_norm(x, None, None)[4], variance, variance)
 
 
+@pytest.mark.parametrize("shape", [(2048, 2400), (1, 300, 30000)], ids=["columns", "planes"])
+def test_large_sparse_channels_whose_shift_is_an_outlier(device, shape):
+    """Long runs of one value round the same way at every step."""
+    x = (torch.rand(shape) < 0.1) * 3.3
+    if len(shape) == 3:
+        x[:, :, [int(multiple * (1 + 5**0.5) / 2 % 1 * shape[2]) for multiple in range(1, 10)]] = (
+            3.3
+        )
+    variance = reference.moments(x, 1)[1]
+    actual = ops.fused_batch_norm(x.to(device), None, None, channel_dim=1)[4]
+    assert_matches(actual, variance, variance)
+
+
 def test_a_large_set_of_sparse_channels_has_accurate_variances(device):
     x = (torch.rand(300, 6000) < 0.02) * (torch.rand(300, 6000) + 3)
     variance = reference.moments(x)[1]

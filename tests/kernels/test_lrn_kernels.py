@@ -123,3 +123,30 @@ def test_expanded_gradient(device):
 def test_empty(device, shape):
     x = torch.empty(shape, device=device)
     assert ops.lrn(x).shape == ops.lrn_grad(x, x, x).shape == shape
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (1, 2, 70)])
+@pytest.mark.parametrize("size", [1e-20, 1e-30, 1e25])
+def test_squares_beyond_float32(device, shape, size):
+    x = torch.tensor([size, 2 * size]).view(1, 2, *[1] * (len(shape) - 2)).expand(shape).to(device)
+    y = ops.lrn(x, 1, 0.0, 1.0, 1.0, 1)
+    assert y.flatten()[[0, -1]].tolist() == pytest.approx([0.2 / size, 0.4 / size], rel=1e-6, abs=0)
+    dy = torch.full_like(x, size)
+    assert_matches(
+        ops.lrn_grad(dy, x, None, 1, 0.0, 1.0, 1.0, 1),
+        reference.lrn_grad(dy, x, None, 1, 0.0, 1.0, 1.0, 1),
+    )
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("beta", [0.75, 0.6, -1.0])
+def test_zeros_nans_and_infinities_among_ordinary_values(device, layout, beta):
+    x, dy = (LAYOUTS[layout](randn((3, 40, 50), torch.float32, device)) for _ in range(2))
+    x.relu_()
+    x[0, 7, ::9], x[1, 30, ::7] = math.nan, math.inf
+    expected = reference.lrn(x, 2, 0.0, 1.0, beta, 1)
+    assert_matches(ops.lrn(x, 2, 0.0, 1.0, beta, 1), expected, expected.abs())
+    dx = ops.lrn_grad(dy, x, None, 2, 0.0, 1.0, beta, 1).cpu()
+    assert torch.equal(
+        dx.isfinite(), reference.lrn_grad(dy, x, None, 2, 0.0, 1.0, beta, 1).isfinite()
+    )

@@ -3,6 +3,7 @@ import torch
 from kernel_cases import LAYOUTS, ops
 
 import torch_lrn_bn
+from torch_lrn_bn import _library
 
 
 @pytest.fixture(params=torch_lrn_bn.instruction_sets())
@@ -18,7 +19,8 @@ def everything(x, dy):
     forward = ops.fused_batch_norm(x, None, None, channel_dim=1, activation=1)
     backward = ops.fused_batch_norm_grad(dy, x, None, *forward[3:], 1e-4, 1, True, None, 1)
     lrn = (2, 1.0, 1e-4, 0.75, 1)
-    return *forward, *backward, ops.lrn(x, *lrn), ops.lrn_grad(dy, x, None, *lrn)
+    smooth = ops.fused_batch_norm(x, None, None, channel_dim=1, side_input=dy, activation=4)[0]
+    return *forward, *backward, smooth, ops.lrn(x, *lrn), ops.lrn_grad(dy, x, None, *lrn)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -32,3 +34,15 @@ def test_the_bits_do_not_depend_on_the_thread_count(instruction_set, layout, sha
     for threads in (2, 3, 8):
         torch.set_num_threads(threads)
         assert all(map(torch.equal, everything(x, dy), expected))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_bits_do_not_depend_on_prefetching(instruction_set, layout, dtype):
+    x, dy = (LAYOUTS[layout](torch.randn(9, 24, 33, 35).to(dtype)) for _ in range(2))
+    default, expected = _library.prefetches(), everything(x, dy)
+    _library.set_prefetching(not default)
+    try:
+        assert all(map(torch.equal, everything(x, dy), expected))
+    finally:
+        _library.set_prefetching(default)

@@ -156,3 +156,32 @@ def test_drop_in_lays_its_result_out_as_torch_does(name):
         for size in 3, 4:
             x = torch.randn([size] * rank).permute(order)[(slice(3),) * rank]
             assert ours(x).stride() == stock(x).stride()
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("eps", [0.0, -1.0])
+def test_a_drop_in_treats_a_bad_eps_as_torch_does(eps, training):
+    def outcome(layer):
+        try:
+            return layer.train(training)(torch.tensor([[9.0], [11.0]])).tolist()
+        except (ValueError, RuntimeError) as error:
+            return type(error)
+
+    layer = nn.BatchNorm1d(1, eps)
+    actual, expected = outcome(layer), outcome(torch.nn.BatchNorm1d(1, eps))
+    if isinstance(expected, type):
+        assert (actual, layer.num_batches_tracked) == (expected, 0)
+    elif eps == 0:
+        assert actual == expected
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("training", [True, False])
+def test_a_forward_pass_is_one_native_call(training, mode):
+    layer, x = nn.FusedBatchNorm(3, activation="silu").train(training), torch.randn(2, 3)
+    with mode(), torch.profiler.profile() as profile:
+        layer(x, x)
+    calls = [event.name for event in profile.events() if "::" in event.name]
+    allocations = 1 if mode is torch.inference_mode and not training else 3
+    assert len([name for name in calls if name != "aten::empty_strided"]) == 1
+    assert calls.count("aten::empty_strided") <= allocations

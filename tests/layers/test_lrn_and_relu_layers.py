@@ -66,3 +66,26 @@ def test_relu(device):
     y = nn.ReLU()(x)
     y.backward(torch.full_like(x, 3.0))
     assert (y.tolist(), x.grad.tolist()) == ([0, 0, 2], [0, 0, 3])
+
+
+def test_relu_is_a_drop_in():
+    x = torch.tensor([-1.0, 2.0])
+    assert isinstance(nn.ReLU(), torch.nn.ReLU) and repr(nn.ReLU(True)) == "ReLU(inplace=True)"
+    assert nn.ReLU()(x) is not x and x[0] == -1
+    assert nn.ReLU(inplace=True)(x) is x and x[0] == 0
+
+
+def test_from_caffe():
+    x = torch.randn(2, 7, 3, dtype=torch.float64)
+    assert_close(nn.LRN.from_caffe()(x), reference.lrn(x, 2, 1.0, 1 / 5, 0.75, 1))
+    assert_close(nn.LRN.from_caffe(3, 0.3, 0.5, k=2)(x), reference.lrn(x, 1, 2.0, 0.1, 0.5, 1))
+    with pytest.raises(ValueError, match="local_size must be odd"):
+        nn.LRN.from_caffe(4)
+
+
+def test_the_drop_in_is_one_node_under_fx():
+    graphs = [
+        torch.fx.symbolic_trace(torch.nn.Sequential(space.LocalResponseNorm(3), space.ReLU())).graph
+        for space in (nn, torch.nn)
+    ]
+    assert str(graphs[0]) == str(graphs[1])

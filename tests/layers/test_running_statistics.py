@@ -152,3 +152,36 @@ def test_unfreeze_restores_what_freeze_changed(make):
     assert (layer.weight.requires_grad, layer.bias.requires_grad) == (True, False)
     assert not layer.freeze().eval().unfreeze().training
     assert layer.freeze().train().unfreeze().training
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize(("momentum", "mean"), [(0.1, 1), (None, 10)])
+def test_a_float_counter(make, device, dtype, momentum, mean):
+    layer = make(1, momentum=momentum, device=device)
+    layer.num_batches_tracked = layer.num_batches_tracked.to(dtype)
+    layer(torch.tensor(BATCH, device=device))
+    assert (layer.running_mean.item(), layer.num_batches_tracked.item()) == (mean, 1)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_cumulative_average_leaves_out_a_batch_that_is_not_finite(make, compiled):
+    layer = make(1, momentum=None)
+    call = torch.compile(layer, backend="aot_eager") if compiled else layer
+    for values in [[torch.inf], [0.0]], BATCH:
+        call(torch.tensor(values))
+    assert state(layer) == (10, 2, 1)
+
+
+def test_each_channel_averages_the_batches_that_it_took(make, device):
+    layer = make(2, momentum=None, device=device)
+    for _ in range(2):
+        for first, second in (torch.inf, 0), (10, 10), (torch.nan, 20), (20, 30):
+            layer(torch.tensor([[first - 1.0, second - 1], [first + 1, second + 1]], device=device))
+        assert (layer.running_mean.tolist(), layer.running_var.tolist()) == ([15, 15], [2, 2])
+        layer.reset_running_stats()
+
+
+def test_a_variance_that_float32_cannot_hold_is_left_out(make):
+    layer = make(1)
+    assert layer(torch.tensor([[-1e25], [1e25]])).flatten().tolist() == pytest.approx([-1, 1])
+    assert state(layer) == (0, 1, 1)

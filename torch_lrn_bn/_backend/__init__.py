@@ -12,7 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from .. import _compat
 from .._backend_report import record
 from .._ops.dispatch import ops
+from .._patterns import writes_in_place
 from .rewriting import Rewriter
+from .values import storages, written_by
 
 
 def _checkpoints(module: fx.GraphModule) -> Iterator[tuple[fx.Node, fx.GraphModule]]:
@@ -22,22 +24,36 @@ def _checkpoints(module: fx.GraphModule) -> Iterator[tuple[fx.Node, fx.GraphModu
             yield node, getattr(module, body.target)
 
 
-def _checkpoint_with(context: Callable[..., Any]) -> Callable[..., Any]:
-    def selective_checkpoint(*args: Any, **kwargs: Any) -> Any:
-        return checkpoint(*args, context_fn=context, **kwargs)
+def _eager_checkpoint(body: fx.GraphModule) -> Callable[..., Any]:
+    """Dynamo's own node counts on a compiler to replay random numbers, and so does not."""
+    context = _compat.checkpoint_context(body)
+    options = {"use_reentrant": False} | ({} if context is None else {"context_fn": context})
+    written = set().union(*(written_by(node) for node in body.graph.nodes if writes_in_place(node)))
+    # A counter has become an argument, which the checkpoint would refuse to find changed.
+    is_state = [
+        bool(storages([node]) & written) for node in body.graph.find_nodes(op="placeholder")
+    ]
 
-    return selective_checkpoint
+    def eager_checkpoint(_: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        state = [
+            arg if held and not arg.requires_grad else None
+            for arg, held in zip(args, is_state, strict=True)
+        ]
+
+        def run(*rest: Any) -> Any:
+            return body.forward(*(a if s is None else s for a, s in zip(rest, state, strict=True)))
+
+        rest = (a if s is None else None for a, s in zip(args, state, strict=True))
+        return checkpoint(run, *rest, **options | kwargs)
+
+    return eager_checkpoint
 
 
 def _rewrite(module: fx.GraphModule, for_inductor: bool) -> None:
     for node, body in _checkpoints(module):
-        _rewrite(body, for_inductor)
         if not for_inductor:
-            # Dynamo's own node counts on a compiler to replay random numbers, and so does not.
-            node.target = checkpoint
-            node.kwargs = {"use_reentrant": False, **node.kwargs}
-            if (context := _compat.checkpoint_context(body)) is not None:
-                node.target = _checkpoint_with(context)
+            node.target = _eager_checkpoint(body)
+        _rewrite(body, for_inductor)
     record(Rewriter(module.graph, for_inductor).run())
     module.recompile()
 

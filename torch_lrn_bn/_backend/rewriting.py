@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from .._activations import ACTIVATIONS, NO_ACTIVATION, RELU
+from .._arguments import has_torchs_layout, laid_out_as_by_torch
 from .._backend_report import name_of
 from .._convert.report import LayerReport
 from .._ops.batch_norm.arguments import Tracking
@@ -126,7 +127,9 @@ class Rewriter:
             return "it is given a side input already"
         if side is None or (side.dtype, side.device) != (norm.dtype, norm.device):
             return "what is added to it has another type"
-        if not are_equal(side.shape, norm.shape) or not have_one_layout(result, norm):
+        is_first = node.args[0] in chain.names  # a sum has the layout of its first operand
+        keeps_layout = is_first or (have_one_layout(result, norm) and has_torchs_layout(norm))
+        if not are_equal(side.shape, norm.shape) or not keeps_layout:
             return "what is added to it has another shape or layout"
         users = {user for name in chain.nodes for user in name.users} - set(chain.nodes)
         if min(users) < node:
@@ -158,10 +161,11 @@ class Rewriter:
 
     def _fused_call(self, norm: Norm, chain: Chain) -> LayerCall:
         call, node = norm.call, chain.nodes[0]
-        x, side_input = (
-            self._input_like(call.x, value_of(node)),
-            chain.side_input or call.side_input,
-        )
+        x, side_input = call.x, chain.side_input or call.side_input
+        if norm.product:
+            x = self._input_like(x, value_of(node))
+        elif node.target is F.batch_norm and not has_torchs_layout(value_of(x)):
+            x = self._add_node(laid_out_as_by_torch, x)  # unlike the example of its result
         settings = call.settings
         if step := chain.activation:
             settings = settings._replace(

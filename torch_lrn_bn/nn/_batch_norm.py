@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from .._activations import DEFAULT_SLOPE, activation_code
-from .._arguments import channel_dim_of
-from .._compat import is_exporting_to_onnx
+from .._arguments import channel_dim_of, laid_out_as_by_torch
+from .._compat import is_exporting_to_onnx, record_running_module_as
 from .._ops.standard import cast
 from ._batch_norm_base import BatchNormBase, is_leaving_training
 from ._fx import record_as_leaf
@@ -96,17 +96,6 @@ class FusedBatchNorm(BatchNormBase):
         return f"{super().extra_repr()}, {options}"
 
 
-def _is_channels_last(x: Tensor) -> bool:
-    """Whether torch would call it so. A slice of such a tensor counts."""
-    if x.dim() == 4:
-        n, c, h, w = x.stride()
-        return n >= h >= w >= c > 0 or x.is_contiguous(memory_format=torch.channels_last)
-    if x.dim() == 5:
-        n, c, d, h, w = x.stride()
-        return n >= d >= h >= w >= c > 0 or x.is_contiguous(memory_format=torch.channels_last_3d)
-    return False
-
-
 class DropInBatchNorm(BatchNormBase):
     """Refuses and returns what torch's layers do. List it before the torch class as a base."""
 
@@ -115,7 +104,7 @@ class DropInBatchNorm(BatchNormBase):
             return node
         if self._runs_as_torchs(input):
             return self._torchs_forward(input)
-        return self._run_or_wait(self._call(self._laid_out_as_by_torch(input)))
+        return self._run_or_wait(self._call(laid_out_as_by_torch(input)))
 
     def _runs_as_torchs(self, x: Tensor) -> bool:
         if not isinstance(x, Tensor):
@@ -128,19 +117,23 @@ class DropInBatchNorm(BatchNormBase):
         if not is_leaving_training(training):
             return False
         # torch's op can do none of these in a graph.
-        if self.running_mean is None and is_exporting_to_onnx():
+        if is_exporting_to_onnx() and self.running_mean is None:
             return False
         is_special = self.momentum is None or self._biased_running_var
         return not training or not (is_special or self._peers() is not None)
 
     def _torchs_forward(self, x: Tensor) -> Tensor:
         self._check_input_dim(x)
-        weight, bias, mean, variance, batches = self._tensors()
+        if not torch.compiler.is_dynamo_compiling():  # quantizers find a batch norm by its class
+            record_running_module_as(
+                next(c for c in type(self).__mro__ if not c.__module__.startswith("torch_lrn_bn."))
+            )
         training = self.training and not self.frozen
+        if training and self.track_running_stats and self.num_batches_tracked is not None:
+            self.num_batches_tracked.add_(1)
+        weight, bias, mean, variance, _ = self._tensors()
         if training and not self.track_running_stats:
             mean = variance = None
-        elif training and batches is not None:
-            batches.add_(1)
         if self.frozen:
             weight, bias = (v if v is None else v.detach() for v in (weight, bias))
         if mean is not None:  # torch wants one dtype for all four
@@ -148,13 +141,6 @@ class DropInBatchNorm(BatchNormBase):
         of_batch = training or mean is None
         momentum = 0.0 if self.momentum is None else self.momentum
         return F.batch_norm(x, mean, variance, weight, bias, of_batch, momentum, self.eps)
-
-    @staticmethod
-    def _laid_out_as_by_torch(x: Tensor) -> Tensor:
-        """torch's result is contiguous or channels_last, and a `view` that follows relies on it."""
-        if isinstance(x, Tensor) and not (x.is_contiguous() or _is_channels_last(x)):
-            return x.contiguous()
-        return x
 
     def _check_batch(self, x: Tensor, channel_dim: int) -> None:
         channels = x.shape[channel_dim]

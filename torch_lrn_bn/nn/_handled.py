@@ -13,6 +13,7 @@ from torch.fx import Proxy
 
 from .. import _compat
 from .._activations import DEFAULT_SLOPE, NO_ACTIVATION
+from .._arguments import laid_out_as_by_torch
 from .._fusion import CanWait
 from .._ops.batch_norm import layer as batch_norm
 from .._ops.batch_norm.arguments import Settings, Tracking
@@ -135,7 +136,7 @@ class Handled(CanWait):
 
 class _Trainable(Handled):
     def _call_or_none(self: Any, x: Tensor) -> batch_norm.LayerCall | None:
-        return None if self._runs_as_torchs(x) else self._call(self._laid_out_as_by_torch(x))
+        return None if self._runs_as_torchs(x) else self._call(laid_out_as_by_torch(x))
 
     def _original_forward(self: Any, x: Tensor) -> Tensor:
         return self._then(self._torchs_forward(x))

@@ -2,9 +2,10 @@
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from .._ops.relu import call_relu
-from ._fx import refuse_scripting
+from ._fx import record_as_leaf, refuse_scripting
 
 
 class ReLU(torch.nn.ReLU):
@@ -19,4 +20,6 @@ class ReLU(torch.nn.ReLU):
     __prepare_scriptable__ = refuse_scripting
 
     def forward(self, input: Tensor) -> Tensor:
+        if isinstance(input, Proxy) and (node := record_as_leaf(self, input)) is not None:
+            return node
         return super().forward(input) if self.inplace else call_relu(input)

@@ -144,19 +144,22 @@ def normalize(call: LayerCall, statistics: Statistics) -> Tensor:
 
 def check_before_waiting(call: LayerCall) -> None:
     """Raises now what `normalize` would, while no state has changed."""
-    x, scale, offset, _, settings, *_ = call
+    x, scale, offset, _, settings, of_batch, tracking, *_ = call
+    given = () if of_batch else (tracking.mean, tracking.variance)
     fits = 0 <= settings.epsilon < float("inf") and all(
         vector is None
         or (
             vector.shape == (x.shape[settings.channel_dim],)
+            and vector.is_contiguous()
             and vector.device == x.device
             and vector.dtype in (x.dtype, torch.float32)
-            and vector.untyped_storage().nbytes() != 0
+            and vector.untyped_storage().nbytes()
+            >= (vector.storage_offset() + len(vector)) * vector.itemsize
         )
-        for vector in (scale, offset)
+        for vector in (scale, offset, *given)
     )
     if not fits:
-        _in_one_op(call._replace(of_batch=True, tracking=UNTRACKED))
+        _in_one_op(call._replace(tracking=UNTRACKED) if of_batch else call)
 
 
 def keeps_output(call: LayerCall, side_input: Tensor | None, activation: int) -> bool:
