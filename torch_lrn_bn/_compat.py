@@ -7,7 +7,7 @@ and fuses nothing. Subclasses of torch's layers also override their documented p
 import pkgutil
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -190,7 +190,10 @@ def become(tensor: Tensor, other: Tensor) -> None:
 
 # Modules.
 
-NormBase: Any = _required("torch.nn.modules.batchnorm:_NormBase")
+if TYPE_CHECKING:
+    from torch.nn.modules.batchnorm import _NormBase as NormBase
+else:
+    NormBase = _required("torch.nn.modules.batchnorm:_NormBase")
 BatchNorm: Any = _required("torch.nn.modules.batchnorm:_BatchNorm")
 _for_fusion("torch.nn:Module._compiled_call_impl.__class__")
 DDP_REFUSAL_OF_CPU = "_passing_sync_batchnorm_handle"

@@ -75,7 +75,8 @@ def _rows(names: Sequence[str], rounds: int, routes: dict[str, Any], make_step: 
     for layout in (torch.contiguous_format, torch.channels_last):
         for name in names:
             torch.compiler.reset()
-            model = ARCHITECTURES[name]().to(memory_format=layout)
+            model: Any = ARCHITECTURES[name]()
+            model.to(memory_format=layout)
             steps = {
                 who: make_step(route(copy.deepcopy(model)), layout) for who, route in routes.items()
             }

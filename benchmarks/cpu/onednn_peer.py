@@ -110,7 +110,7 @@ class OneDnnPeer:
             for role in _Role
             if self._library.dnnl_memory_desc_get_size(layout := self._layout(plan, role))
         }
-        arguments = (_Argument * len(memories))(*memories.items())
+        arguments = (_Argument * len(memories))(*(_Argument(*pair) for pair in memories.items()))
 
         def run(tensors: dict[_Role, Tensor]) -> None:
             for role, memory in memories.items():

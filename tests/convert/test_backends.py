@@ -64,6 +64,12 @@ def test_networks_in_train_and_eval(make, layout):
     assert not {"aten::batch_norm", "aten::relu_", "aten::avg_pool3d"} & op_names(compiled, x)
 
 
+def test_the_kernel_counts_the_batch():
+    original, compiled = compiled_pair(nn.Sequential(norm(), nn.ReLU()))
+    assert_same(original, compiled)
+    assert "aten::add_" not in op_names(compiled, batch())
+
+
 PATTERNS = {
     "return m.bn(x) + x": ["add"],
     "return F.relu6(m.bn(x) + x).mul_(2)": ["add + relu6"],
@@ -73,9 +79,7 @@ PATTERNS = {
     "return m.relu(m.bn(x) + m.other(x))": ["add + relu"],
     "return m.relu(m.bn(x.transpose(2, 3))).contiguous().view(3, -1)": ["relu"],
     "return F.gelu(F.batch_norm(x, None, None, training=True))": ["gelu"],
-    "v = m.bn.running_var[:, None, None].clone(); y = F.silu(v + v * (h := x * 2)); return y, h.zero_()": [
-        "silu"
-    ],
+    "v = x[:1, :, :1, :1].detach(); return F.silu(v + v * (h := x * 2)), h.zero_()": ["silu"],
     "y = m.bn(x); return m.relu(y), y": [],
     "y = m.bn(x); y += m.bn.running_mean[:, None, None].expand_as(x) * 1; return m.relu(y)": [],
     "y = m.bn(h := x * 2); return m.relu(y + m.bn(x))": ["add + relu"],

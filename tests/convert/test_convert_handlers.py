@@ -100,7 +100,7 @@ def test_a_frozen_layer_promotes_and_lets_its_input_be_overwritten():
 
 
 def test_a_bad_registration_is_refused():
-    with pytest.raises(TypeError, match="subclass of a torch.nn batch norm"):
+    with pytest.raises(TypeError, match=r"subclass of a torch\.nn batch norm"):
         tlb.register_handler(nn.Linear, tlb.Handler())
     with pytest.raises(TypeError, match="must be a Handler"):
         tlb.register_handler(NormAct, "act")

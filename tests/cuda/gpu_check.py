@@ -5,10 +5,12 @@ import contextlib
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -19,6 +21,8 @@ import torch
 ROOT = Path(__file__).parents[2]
 STAGES = ("build", "tests", "sanitizer", "benchmark")
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+SECONDS_TO_REPORT = 10  # for an interrupted pytest
+HEADLINE_LINES = 40
 # Memory checks must see torch's kernels too, as those write the inputs.
 SANITIZER_TOOLS = {
     "memcheck": ["--report-api-errors", "no"],
@@ -37,20 +41,22 @@ class Job:
 
 def build_job(rehearse):
     # --force leaves it to ninja to tell what is stale.
-    command = [sys.executable, "setup.py", "build_ext", "--inplace", "--force"]
-    return Job("build", command, {} if rehearse else {"TORCH_LRN_BN_REQUIRE_CUDA": "1"})
+    command = [sys.executable, "setup.py", "egg_info", "build_ext", "--inplace", "--force"]
+    required = not rehearse or torch.version.cuda is not None
+    return Job("build", command, {"TORCH_LRN_BN_REQUIRE_CUDA": "1"} if required else {})
 
 
-def tests_job(rehearse):
+def tests_job(rehearse, expression=""):
     if rehearse:
-        return Job("tests", [*PYTEST, "-m", "emulation", "tests/cuda/test_cuda_offsets.py"])
+        paths = ["tests/cuda/test_cuda_offsets.py", "tests/cuda/test_cuda_models.py"]
+        return Job("tests", [*PYTEST, "-m", "emulation", "-k", expression, *paths])
     workers = ["-n", str(min(8, os.cpu_count() or 1)), "--dist", "loadfile"]
     parallel = workers if importlib.util.find_spec("xdist") else []
     # Only files with GPU tests, as others may import what this Python does not have.
     uses_gpu = re.compile(r"def test\w+\([^)]*\bdevice\b|mark\.cuda")
     files = sorted(ROOT.glob("tests/**/test_*.py"))
     paths = [str(path.relative_to(ROOT)) for path in files if uses_gpu.search(path.read_text())]
-    return Job("tests", [*PYTEST, *parallel, "-m", "cuda and not slow", *paths])
+    return Job("tests", [*PYTEST, *parallel, "-m", "cuda and not slow", "-k", expression, *paths])
 
 
 def sanitizer_jobs(rehearse):
@@ -60,17 +66,18 @@ def sanitizer_jobs(rehearse):
     cases = [*PYTEST, "tests/kernels/test_cuda_paths.py", "-k", small]
     if rehearse:
         return [Job("sanitizer-cases", [*cases, "-m", "emulation", "--collect-only"])]
-    command = [sanitizer or "compute-sanitizer", "--error-exitcode", "1", "--tool"]
+    # By default it gives up on a Python that takes ten seconds to reach its first CUDA call.
+    command = [sanitizer or "compute-sanitizer", "--launch-timeout", "0", "--error-exitcode", "1"]
     # Otherwise an overrun lands unnoticed in the rest of a cached block.
     environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     return [
-        Job(tool, [*command, tool, *options, *cases, "-m", "cuda"], environment)
+        Job(tool, [*command, "--tool", tool, *options, *cases, "-m", "cuda"], environment)
         for tool, options in SANITIZER_TOOLS.items()
     ]
 
 
-def benchmark_job(rehearse):
-    flags = ["--rehearse"] if rehearse else []
+def benchmark_job(rehearse, arguments=""):
+    flags = shlex.split(arguments) + (["--rehearse"] if rehearse else [])
     return Job("benchmark", [sys.executable, "-m", "benchmarks.gpu", *flags])
 
 
@@ -94,6 +101,9 @@ def run(job, logs, seconds):
         try:
             return "ok" if process.wait(max(seconds, 0)) == 0 else "FAILED"
         except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(SECONDS_TO_REPORT)
             return "out of time"
         finally:
             with contextlib.suppress(ProcessLookupError):
@@ -101,23 +111,56 @@ def run(job, logs, seconds):
             process.wait()
 
 
-def run_together(jobs, logs, seconds):
+def excerpt(name, outcome, lines):
+    """What a reader needs first of a job's log."""
+    if name == "benchmark":
+        return lines[:HEADLINE_LINES] + (
+            lines[HEADLINE_LINES:][-10:] if outcome == "FAILED" else []
+        )
+    if outcome == "ok":
+        return lines[-1:]
+    causes = re.compile(r"\berror\b ?:|\berror #|undefined reference|^(FAILED|ERROR) |^=+ \w.* at ")
+    return [line for line in lines if causes.search(line)][:12] + lines[-4:]
+
+
+class Summary:
+    """Kept up to date in summary.txt, so that a run that is killed leaves one."""
+
+    def __init__(self, logs):
+        self.path, self.outcomes, self.parts = logs / "summary.txt", {}, []
+        self._lock = threading.Lock()
+
+    def add(self, name, outcome, seconds, lines):
+        heading = f"== {name}: {outcome} after {seconds:.0f} s"
+        part = "\n".join([heading, *(line[:160] for line in excerpt(name, outcome, lines))])
+        with self._lock:
+            self.outcomes[name] = outcome
+            self.parts.append(part)
+            print(part, flush=True)
+            self.path.write_text("\n".join([self.verdict(), *self.parts, ""]))
+
+    def verdict(self):
+        return ", ".join(f"{name}: {outcome}" for name, outcome in self.outcomes.items())
+
+
+def run_together(jobs, logs, seconds, summary):
     def run_and_report(job):
         started = time.monotonic()
         outcome = run(job, logs, seconds)
         lines = (logs / f"{job.name}.log").read_text(errors="replace").splitlines()
-        shown = 60 if job.name == "benchmark" else 1 if outcome == "ok" else 25
-        heading = f"== {job.name}: {outcome} after {time.monotonic() - started:.0f} s"
-        print("\n".join([heading, *(line[:200] for line in lines[-shown:])]), flush=True)
-        return job.name, outcome
+        summary.add(job.name, outcome, time.monotonic() - started, lines)
 
     with ThreadPoolExecutor(max(len(jobs), 1)) as pool:
-        return dict(pool.map(run_and_report, jobs))
+        list(pool.map(run_and_report, jobs))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=STAGES, default=STAGES)
+    parser.add_argument("--tests", default="", metavar="EXPRESSION", help="for pytest's -k")
+    parser.add_argument(
+        "--benchmark", default="", metavar="FLAGS", help="as in --benchmark='--suites lrn'"
+    )
     parser.add_argument("--seconds", type=float, default=470, help="the limit for the whole run")
     parser.add_argument("--logs", type=Path, default=ROOT / "build" / "gpu-check")
     parser.add_argument("--rehearse", action="store_true", help="run what can run without a GPU")
@@ -126,20 +169,22 @@ def main():
     if not rehearse and not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} of {sys.executable} sees no GPU. Try --rehearse.")
     logs.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + options.seconds
+    deadline, summary = time.monotonic() + options.seconds - SECONDS_TO_REPORT, Summary(logs)
 
     def stage(jobs_by_stage, share=1.0):
         jobs = [job for name, jobs in jobs_by_stage.items() if name in options.only for job in jobs]
-        return run_together(jobs, logs, share * (deadline - time.monotonic()))
+        run_together(jobs, logs, share * (deadline - time.monotonic()), summary)
 
-    outcomes = stage({"build": [build_job(rehearse)]})
-    if outcomes.get("build", "ok") == "ok":
-        checks = {"tests": [tests_job(rehearse)], "sanitizer": sanitizer_jobs(rehearse)}
-        outcomes |= stage(checks, share=0.55 if "benchmark" in options.only else 1.0)
-        outcomes |= stage({"benchmark": [benchmark_job(rehearse)]})  # with the GPU to itself
-    print(", ".join(f"{name}: {outcome}" for name, outcome in outcomes.items()))
-    print(f"Logs are in {logs}")
-    sys.exit(0 if set(outcomes.values()) == {"ok"} else 1)
+    stage({"build": [build_job(rehearse)]})
+    if summary.outcomes.get("build", "ok") == "ok":
+        tests = tests_job(rehearse, options.tests)
+        checks = {"tests": [tests], "sanitizer": sanitizer_jobs(rehearse)}
+        stage(checks, share=0.55 if "benchmark" in options.only else 1.0)
+        stage({"benchmark": [benchmark_job(rehearse, options.benchmark)]})  # with the GPU to itself
+    print(f"{summary.verdict()}\nLogs are in {logs}")
+    # The benchmark's rows come most important first, and need not all fit.
+    failures = set(summary.outcomes.items()) - {("benchmark", "out of time")}
+    sys.exit(any(outcome != "ok" for _, outcome in failures))
 
 
 if __name__ == "__main__":

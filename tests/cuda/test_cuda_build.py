@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from build_support import cuda_toolkit
-from torch_lrn_bn import _cuda_library
+from torch_lrn_bn import _compat, _cuda_library
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA is built on Linux only")
 
@@ -94,7 +94,7 @@ def test_every_op_with_a_cpu_kernel_has_a_cuda_kernel_or_a_stand_in():
         names = torch._C._dispatch_get_registrations_for_dispatch_key(key)
         return {name.split("::")[1] for name in names if name.startswith("torch_lrn_bn::")}
 
-    assert ops_with("CUDA") == ops_with("CPU") == set(_cuda_library._NATIVE_OPS)
+    assert ops_with("CUDA") == ops_with("CPU") == set(_compat.native_op_names())
 
 
 @pytest.mark.skipif(_cuda_library.cuda_status().startswith("available"), reason="has CUDA kernels")

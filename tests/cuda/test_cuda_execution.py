@@ -59,7 +59,7 @@ def test_a_failed_allocation_after_a_fault_is_not_called_out_of_memory():
         with pytest.raises(RuntimeError, match="can't allocate memory"):
             torch_lrn_bn.lrn(petabytes)
         library.emulation_set_device(132, True)
-        with pytest.raises(RuntimeError, match="^CUDA error: an illegal memory access"):
+        with pytest.raises(RuntimeError, match=r"^CUDA error: an illegal memory access"):
             torch_lrn_bn.lrn(petabytes)
 
 

@@ -82,6 +82,10 @@ def load_widths(code):
     return [int(count or 1) * int(bits) // 8 for count, bits in loads]
 
 
+def store_widths(code):
+    return load_widths(code.replace("ld.", "").replace("st.", "ld."))
+
+
 def loops_in(body):
     """The code from each label to the last branch back to it."""
     for label in re.finditer(r"^(\$L__\w+):", body, re.MULTILINE):
@@ -110,10 +114,10 @@ def test_main_loops_load_and_store_16_bytes_at_a_time(compiled):
         checked.add(family)
         # The others make one visit a thread.
         code = loops_in(body) if family in ("sweep_kernel", "lrn_columns_kernel") else [body]
-        main = max(code, key=lambda loop: load_widths(loop).count(width))
-        assert load_widths(main).count(width) >= (2 if family == "relu_kernel" else 4), name
         if "ShiftedSumsPass" not in name:
-            assert width in load_widths(main.replace("ld.", "").replace("st.", "ld.")), name
+            code = [part for part in code if width in store_widths(part)]
+        most_loads = max((load_widths(part).count(width) for part in code), default=0)
+        assert most_loads >= (2 if family == "relu_kernel" else 4), name
     assert checked == {"sweep_kernel", "lrn_rows_kernel", "lrn_columns_kernel", "relu_kernel"}
 
 
@@ -136,7 +140,8 @@ def test_a_planted_branch_for_each_element_is_caught(tmp_path):
 
 
 def test_no_sum_depends_on_timing(compiled):
-    assert re.findall(r"\b(?:atom|red)\.\S+", compiled[0]) == []
+    """`bar.red` is a barrier with a vote, and no atomic."""
+    assert re.findall(r"(?<!bar\.)\b(?:atom|red)\.\S+", compiled[0]) == []
 
 
 def test_the_assembler_may_not_fuse_or_flush_what_the_emulation_does_not(compiled):

@@ -27,7 +27,8 @@ def _checkpoints(module: fx.GraphModule) -> Iterator[tuple[fx.Node, fx.GraphModu
 def _eager_checkpoint(body: fx.GraphModule) -> Callable[..., Any]:
     """Dynamo's own node counts on a compiler to replay random numbers, and so does not."""
     context = _compat.checkpoint_context(body)
-    options = {"use_reentrant": False} | ({} if context is None else {"context_fn": context})
+    options: dict[str, Any] = {} if context is None else {"context_fn": context}
+    options["use_reentrant"] = False
     written = set().union(*(written_by(node) for node in body.graph.nodes if writes_in_place(node)))
     # A counter has become an argument, which the checkpoint would refuse to find changed.
     is_state = [

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .._activations import DEFAULT_SLOPE, NO_ACTIVATION
 from .._cuda_library import has_cuda_kernels
@@ -69,6 +70,26 @@ def _torchs(node: fx.Node) -> Norm | str:
     return Norm(
         LayerCall(a["input"], a["weight"], a["bias"], None, settings, a["training"], tracking)
     )
+
+
+def counting_before(node: fx.Node) -> fx.Node | None:
+    """The `num_batches_tracked.add_(1)` of torch's layer, if the kernel can do it as well."""
+    add = node.prev
+    if node.target is not F.batch_norm or add.target != "add_" or add.users or add.kwargs:
+        return None
+    a, (batches, step) = named_arguments(node), add.args
+    x, counter = tensor_of(a["input"]), tensor_of(batches)
+    fits = (
+        a["training"]
+        and a["running_mean"] is not None
+        and type(step) is int
+        and step == 1
+        and counter is not None
+        and (counter.shape, counter.dtype, counter.device) == ((), torch.int64, x.device)
+        and len(add.all_input_nodes[0].users) == 1
+        and guard_or_false(x.numel() != 0)  # which the kernel would not count
+    )
+    return add if fits else None
 
 
 def _is_fixed_vector(node: Any, result: Tensor) -> bool:

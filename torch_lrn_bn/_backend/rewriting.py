@@ -17,7 +17,7 @@ from .._ops.batch_norm.layer import LayerCall, as_plain_tuples, keeps_output, ru
 from .._ops.dispatch import ops
 from .._ops.lrn import call_lrn, options_of_torchs
 from .._patterns import Chain, find_chain, function_of, nodes_between, step_of
-from .norms import Norm, find_norm, missing_kernel, named_arguments
+from .norms import Norm, counting_before, find_norm, missing_kernel, named_arguments
 from .values import (
     Aliases,
     are_equal,
@@ -109,6 +109,12 @@ class Rewriter:
         first = norm.product or node
         if reason := self._obstacle_to_moving(call, first, node):
             return False, None, reason
+        if not self.for_inductor and (counting := counting_before(node)) is not None:
+            call = call._replace(
+                tracking=call.tracking._replace(batches=counting.all_input_nodes[0])
+            )
+            norm = norm._replace(call=call)
+            self.graph.erase_node(counting)
         chain = find_chain(node, partial(self._objection, call, first))
         # The statistics move only as far as they must, which is to the add.
         with self.graph.inserting_before(chain.add or node):

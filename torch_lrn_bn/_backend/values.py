@@ -69,7 +69,7 @@ class Aliases:
         self._order = {node: index for index, node in enumerate(graph.nodes)}
         self._last_write = {s: self._order[n] for n in graph.nodes for s in written_by(n)}
 
-    def stays_unchanged(self, value: fx.Node, after: fx.Node) -> bool:
+    def stays_unchanged(self, value: Any, after: fx.Node) -> bool:
         """Whether nothing can overwrite it between that node and the backward pass."""
         now = self._order[after]
         return all(

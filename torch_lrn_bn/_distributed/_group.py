@@ -22,7 +22,7 @@ def peers_of(group: Any) -> Peers | None:
     if ranks <= 1:
         return None
     if torch.compiler.is_dynamo_compiling():
-        return Peers((dist.group.WORLD if group is None else group).group_name, ranks)
+        group = (dist.group.WORLD if group is None else group).group_name  # type: ignore[union-attr]
     return Peers(group, ranks)
 
 

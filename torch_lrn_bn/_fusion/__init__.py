@@ -92,7 +92,7 @@ def has_format_1_plan(owner: nn.Module) -> bool:
 
 
 def enter(sites: object, owner: nn.Module, args: object) -> None:
-    """Format 1 pickles name this hook and the next. It plans their fusion anew, at the first call."""
+    """Format 1 pickles name this hook and the next. It plans their fusion at the first call."""
     if not is_dynamo_compiling() and is_plain_eager(()) and drop_format_1_plan(owner):
         pkgutil.resolve_name("torch_lrn_bn._convert.analysis:plan_again")(owner)
 

@@ -59,9 +59,9 @@ def _primal(value: Any) -> Any:
 def kernel_of(function: type[OpFunction]) -> Callable[..., Any]:
     """An Autograd kernel made of `function`, whose graph nodes are named after it.
 
-    At that key `torch.func` presents one level at a time, as it does to torch's own ops, and tracers
-    see the op rather than the Function. `forward` runs outside the recording, which turns both grad
-    modes off: the outer levels of nested transforms must see them as the caller set them.
+    At that key `torch.func` presents one level at a time, as it does to torch's own ops, and
+    tracers see the op rather than the Function. `forward` runs outside the recording, which turns
+    both grad modes off: the outer levels of nested transforms must see them as the caller set them.
     """
     run = function.forward
     if run is OpFunction.forward:

@@ -151,7 +151,7 @@ class DropInBatchNorm(BatchNormBase):
 
 
 class BatchNorm1d(DropInBatchNorm, torch.nn.BatchNorm1d):
-    """A drop-in for `torch.nn.BatchNorm1d`, with its arguments. It takes `(N, C)` or `(N, C, L)`."""
+    """A drop-in for `torch.nn.BatchNorm1d`, with its arguments. It takes `(N, C[, L])`."""
 
 
 class BatchNorm2d(DropInBatchNorm, torch.nn.BatchNorm2d):

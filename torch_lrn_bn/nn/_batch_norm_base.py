@@ -166,7 +166,7 @@ class BatchNormBase(CanWait, _compat.NormBase):
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        vars(self).pop("_skipped", None)
+        self.__dict__.pop("_skipped", None)
         self._widen_statistics()  # assign=True brings the checkpoint's dtype
 
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:

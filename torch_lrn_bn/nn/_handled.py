@@ -121,7 +121,8 @@ class Handled(CanWait):
         if torch.compiler.is_dynamo_compiling() or _compat.has_global_hooks():
             return None
         activations = []
-        for child in map(_compat.children_of(self).get, self._handler.then):
+        for name in self._handler.then:
+            child: Any = _compat.children_of(self).get(name)
             step = step_of_module(child)
             if step is None or _compat.has_hooks(child) or _compat.is_overridden(child):
                 return None
@@ -178,11 +179,12 @@ def handled_class(layer: nn.Module, synchronized: bool = False) -> Any:
     handler = _HANDLERS.get(_name_of(type(layer)))
     if handler is None or "forward" in vars(layer):
         return None
-    return _subclass(type(layer), handler, synchronized or isinstance(layer, nn.SyncBatchNorm))
+    original: type = type(layer)
+    return _subclass(original, handler, synchronized or isinstance(layer, nn.SyncBatchNorm))
 
 
 def _new_handled_layer(
-    original: type, synchronized: bool, then: tuple[str, ...], frozen: bool, eps: float | None
+    original: Any, synchronized: bool, then: tuple[str, ...], frozen: bool, eps: float | None
 ) -> nn.Module:
     """Pickles name this function."""
     if not (isinstance(original, type) and issubclass(original, nn.Module)):

@@ -1,6 +1,6 @@
 """What batch norm keeps for backward, and how that reaches the grad kernel."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -17,23 +17,9 @@ _grad_with_choices = ops._fused_batch_norm_grad.default
 _output = ops._fused_batch_norm_output.default
 
 
-class Saved(NamedTuple):
-    x: Any
-    scale: Tensor | None
-    offset: Tensor | None
-    mean: Tensor
-    variance: Tensor
-    side_input: Tensor | None
-    y: Tensor | None
-
-
-class Wanted(NamedTuple):
-    """Which gradients are asked for, besides that of x."""
-
-    scale: bool
-    offset: bool
-    side_input: bool
-    statistics: bool = False
+# Plain tuples, as making a named one takes as long as a small kernel.
+Saved = tuple[Any, ...]  # x, scale, offset, mean, variance, side_input, y
+Wanted = tuple[bool, ...]  # the gradients of x, scale, offset, side_input, mean, variance
 
 
 def save(
@@ -41,79 +27,74 @@ def save(
 ) -> None:
     """Keeps the least of `call` that backward needs. A frozen layer may not need x."""
     x, scale, offset, mean, variance, side_input, y = call
-    recomputes_z = settings.activation != NO_ACTIVATION and not masks_by_y
-    needs_x = is_training or recomputes_z or wanted.scale or wanted.offset or wanted.statistics
-    kept = (
-        x if needs_x else None,
-        scale,
-        offset,
-        mean,
-        variance,
-        side_input if recomputes_z else None,
-        y if masks_by_y else None,
-    )
+    _, of_scale, of_offset, _, of_mean, of_variance = wanted
+    is_activated = settings.activation != NO_ACTIVATION
+    recomputes_z = is_activated and not masks_by_y
+    needs_x = is_training or recomputes_z or of_scale or of_offset or of_mean or of_variance
+    x = x if needs_x else None
+    side_input = side_input if recomputes_z else None
+    y = y if masks_by_y else None
     # A checkpoint knows saved tensors only by their order and shapes. With another order, it
     # notices a layer that is fused in one of its two runs and not in the other.
-    step = 1 if settings.activation == NO_ACTIVATION else -1
-    ctx.save_for_backward(*kept[::step])
-    ctx.batch_norm = (settings, is_training, wanted, step)
+    if is_activated:
+        ctx.save_for_backward(y, side_input, variance, mean, offset, scale, x)
+    else:
+        ctx.save_for_backward(x, scale, offset, mean, variance, side_input, y)
+    ctx.batch_norm = (settings, is_training, wanted)
     if needs_x and _memory.is_saving():
         _offer_recipe(ctx, call, settings)
 
 
 def _offer_recipe(ctx: Any, call: Saved, settings: Settings) -> None:
-    scale, offset, mean, variance = (
-        vector if vector is None else vector.detach().clone()
-        for vector in (call.scale, call.offset, call.mean, call.variance)
-    )
+    x, *vectors, side_input, y = call
+    scale, offset, mean, variance = (v if v is None else v.detach().clone() for v in vectors)
 
     def compute(x: Tensor, side_input: Tensor | None = None) -> Tensor:
         return call_native(_output, x, scale, offset, side_input, *settings, mean, variance)
 
-    assert call.y is not None
-    _memory.offer_recipe(ctx, call.y, compute, call.x, call.side_input)
+    _memory.offer_recipe(ctx, y, compute, x, side_input)
 
 
-def restore(ctx: Any) -> tuple[Saved, Settings, bool, Wanted]:
-    settings, is_training, wanted, step = ctx.batch_norm
-    return Saved(*ctx.saved_tensors[::step]), settings, is_training, wanted
+def saved_by(ctx: Any, settings: Settings) -> Saved:
+    return ctx.saved_tensors if settings.activation == NO_ACTIVATION else ctx.saved_tensors[::-1]
 
 
 def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    """The gradients of x, scale, offset, side_input, mean and variance; None where not wanted."""
-    saved, settings, is_training, wanted = restore(ctx)
-    x, scale, offset, mean, variance, side_input, y = saved
+    """In the order of `Wanted`; None where not wanted."""
+    settings, is_training, (_, of_scale, of_offset, of_side, of_mean, of_variance) = ctx.batch_norm
+    x, scale, offset, mean, variance, side_input, y = saved_by(ctx, settings)
     if x is None:
         x = (dy if y is None else y).detach()  # gives its shape and layout, and is not read
     dmean = dvariance = None
-    if wanted.statistics or backward_is_differentiated():
+    if of_mean or of_variance or backward_is_differentiated():
+        saved = (x, scale, offset, mean, variance, side_input, y)
         dx, dscale, doffset, dz, dmean, dvariance = _differentiable_gradients(
-            dy, saved._replace(x=x), settings, is_training, wanted
+            dy, saved, settings, is_training, of_mean or of_variance
         )
     else:
         epsilon, dim, activation, slope = settings
         args = (dy, x, scale, mean, variance, epsilon, dim, is_training, offset, activation)
-        takes_sums = is_training or wanted.scale or wanted.offset
+        takes_sums = is_training or of_scale or of_offset
         has_third_tensor = y is not None or side_input is not None
         if takes_sums and not has_third_tensor:
             dx, dscale, doffset = call_below_autograd(_grad, *args, slope)
         else:
             dx, dscale, doffset, dz = call_below_autograd(
-                _grad_with_choices, *args, y, takes_sums, slope, side_input, wanted.side_input
+                _grad_with_choices, *args, y, takes_sums, slope, side_input, of_side
             )
         dz = dz if has_third_tensor else dy
     return (
         dx,
-        dscale if wanted.scale else None,
-        doffset if wanted.offset else None,
-        dz if wanted.side_input else None,
+        dscale if of_scale else None,
+        doffset if of_offset else None,
+        dz if of_side else None,
         dmean,
         dvariance,
     )
 
 
 def _differentiable_gradients(
-    dy: Tensor, saved: Saved, settings: Settings, is_training: bool, wanted: Wanted
+    dy: Tensor, saved: Saved, settings: Settings, is_training: bool, of_statistics: bool
 ) -> tuple[Any, ...]:
     """A backward pass that can be differentiated, and that reaches given statistics too."""
     x, scale, offset, mean, variance, side_input, y = saved
@@ -131,7 +112,7 @@ def _differentiable_gradients(
         dy, x, scale, mean, variance, epsilon, dim, is_training, offset, activation, slope
     )
     dmean = dvariance = None
-    if wanted.statistics:
+    if of_statistics:
         inverse_std = (variance.to(dtype) + epsilon).rsqrt()
         gain = inverse_std if scale is None else scale * inverse_std
         dmean, dvariance = -gain * doffset, -0.5 * gain * inverse_std * dscale

@@ -12,7 +12,14 @@ from torch import Tensor
 from ..._activations import NO_ACTIVATION, RELU
 from ..._compat import is_exporting
 from ..._patterns import Step
-from ..dispatch import call_native, is_plain_eager, ops, register_fake, register_vmap
+from ..dispatch import (
+    call_below_autograd,
+    call_native,
+    is_plain_eager,
+    ops,
+    register_fake,
+    register_vmap,
+)
 from ..function import Gradients
 from ..standard import call_op
 from . import backward, running_stats, sync
@@ -40,7 +47,7 @@ class LayerCall(NamedTuple):
 class Statistics(NamedTuple):
     mean: Tensor
     variance: Tensor
-    count: Tensor | None = None  # over all peers
+    values: Tensor | None = None  # their count, over all peers
 
 
 class LayerFunction(torch.autograd.Function):
@@ -63,10 +70,10 @@ class LayerFunction(torch.autograd.Function):
         else:
             mean, variance, ctx.count = statistics
             y = call_native(_output, x, scale, offset, side_input, *call.settings, mean, variance)
-        _, of_scale, of_offset, of_side, _, _ = ctx.needs_input_grad
-        saved = backward.Saved(x, scale, offset, mean, variance, side_input, y)
-        wanted = backward.Wanted(of_scale, of_offset, of_side)
-        backward.save(ctx, saved, call.settings, call.of_batch, wanted, call.masks_by_y)
+        saved = (x, scale, offset, mean, variance, side_input, y)
+        backward.save(
+            ctx, saved, call.settings, call.of_batch, ctx.needs_input_grad, call.masks_by_y
+        )
         ctx.peers = call.peers
         return y
 
@@ -78,20 +85,19 @@ class LayerFunction(torch.autograd.Function):
         return *sync.gradients(ctx, dy, ctx.peers, ctx.count), None, None
 
 
-def _tracking_now(call: LayerCall) -> Tracking:
-    is_repeat = call.of_batch and running_stats.is_repeat(call.tracking.guarded)
-    return UNTRACKED if is_repeat else call.tracking
+# torch's own `apply` goes on to this, once it has looked for the transforms that `run` rules out.
+_record = super(torch.autograd.Function, LayerFunction).apply
 
 
 def _in_one_op(call: LayerCall) -> tuple[Tensor, Tensor, Tensor]:
-    x, scale, offset, side_input, settings, of_batch, *_ = call
-    return call_native(
-        _layer, x, scale, offset, side_input, *settings, of_batch, *_tracking_now(call)
-    )
+    x, scale, offset, side_input, settings, of_batch, tracking, _, _ = call
+    if of_batch and running_stats.is_repeat(tracking.guarded):
+        tracking = UNTRACKED
+    return call_native(_layer, x, scale, offset, side_input, *settings, of_batch, *tracking)
 
 
 def records_gradient(call: LayerCall) -> bool:
-    x, scale, offset, side_input, *_ = call
+    x, scale, offset, side_input, _, _, _, _, _ = call
     return torch.is_grad_enabled() and (
         (scale is not None and scale.requires_grad)
         or x.requires_grad
@@ -101,10 +107,10 @@ def records_gradient(call: LayerCall) -> bool:
 
 
 def has_fixed_statistics(call: LayerCall) -> bool:
-    mean, variance, *_ = call.tracking
-    return call.of_batch or not (
-        mean is None or variance is None or mean.requires_grad or variance.requires_grad
-    )
+    if call.of_batch:
+        return True
+    mean, variance = call.tracking.mean, call.tracking.variance
+    return not (mean is None or variance is None or mean.requires_grad or variance.requires_grad)
 
 
 def run(call: LayerCall) -> Tensor:
@@ -118,7 +124,7 @@ def run(call: LayerCall) -> Tensor:
     if not (is_plain_eager((x, scale, offset, side_input)) and has_fixed_statistics(call)):
         return _through_functional_ops(call)
     if records_gradient(call):
-        return LayerFunction.apply(x, scale, offset, side_input, call, None)
+        return _record(x, scale, offset, side_input, call, None)
     if of_batch:
         return _in_one_op(call)[0]
     return call_native(
@@ -134,12 +140,13 @@ def take_statistics(call: LayerCall) -> Statistics:
         track()
         return Statistics(*statistics)
     if call.of_batch:
-        return Statistics(*call_native(_statistics, call.x.detach(), dim, *_tracking_now(call)))
+        tracking = UNTRACKED if running_stats.is_repeat(call.tracking.guarded) else call.tracking
+        return Statistics(*call_below_autograd(_statistics, call.x, dim, *tracking))
     return Statistics(call.tracking.mean.clone(), call.tracking.variance.clone())
 
 
 def normalize(call: LayerCall, statistics: Statistics) -> Tensor:
-    return LayerFunction.apply(call.x, call.scale, call.offset, call.side_input, call, statistics)
+    return _record(call.x, call.scale, call.offset, call.side_input, call, statistics)
 
 
 def check_before_waiting(call: LayerCall) -> None:

@@ -69,10 +69,9 @@ class FusedBatchNormFunction(OpFunction):
         # The copies survive a later update of running statistics, but carry no derivatives.
         if of_statistics or (not a.is_training and is_transformed()):
             mean, variance = a.mean, a.variance
-        wanted = backward.Wanted(
-            *map(_requires_grad, (a.scale, a.offset, a.side_input)), of_statistics
-        )
-        call = backward.Saved(a.x, a.scale, a.offset, mean, variance, a.side_input, y)
+        wanted = (*map(_requires_grad, (a.x, a.scale, a.offset, a.side_input)),)
+        wanted += (of_statistics, of_statistics)
+        call = (a.x, a.scale, a.offset, mean, variance, a.side_input, y)
         by_y = masks_by_y(a.activation, a.side_input)
         backward.save(ctx, call, a.settings, a.is_training, wanted, by_y)
 

@@ -1,0 +1,1 @@
+"""Times the CUDA kernels: `python -m benchmarks.gpu`."""
