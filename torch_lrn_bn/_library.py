@@ -67,7 +67,7 @@ def set_instruction_set(name: str) -> None:
 
 
 def prefetches() -> bool:
-    """Whether batch norm and ReLU fetch ahead in software, which changes no result."""
+    """Whether kernels fetch ahead in software, or else write large outputs past the caches."""
     return bool(_ops.torch_lrn_bn_prefetches())
 
 

@@ -20,7 +20,8 @@ class Context {
   // The cudaStream_t to launch on; null on the CPU.
   virtual void* stream() const = 0;
   virtual int threads() const = 0;
-  // Whether CPU loops that are bound by memory should fetch ahead in software. No result changes.
+  // Whether CPU loops fetch ahead in software, or else leave that to the hardware and write large
+  // outputs past the caches. No result changes.
   virtual bool prefetches() const { return true; }
   // Splits [0, count) into at most one range a thread, each of about `grain` or more.
   virtual void parallel_for(int64_t count, int64_t grain, Task task, void* closure) const = 0;

@@ -36,18 +36,18 @@ struct ApplyPass {
 
   const T* x;
   Activator<T, kActivation> activator;
-  T* y;
+  Destination<T> y;
 
   void prefetch(int64_t at) const {
     cpu::prefetch(x, at);
     activator.prefetch(at);
-    cpu::prefetch(y, at);
+    y.prefetch(at);
   }
 
   template <class Lanes>
   void operator()(int64_t at, Lanes lanes, const V* coefficients, V*) const {
     const V centered = load(x + at, lanes) - coefficients[kMean];
-    store(y + at, activator.value(activator.input(at, lanes, centered, coefficients)), lanes);
+    y.store(at, activator.value(activator.input(at, lanes, centered, coefficients)), lanes);
   }
 };
 
@@ -145,14 +145,15 @@ class MomentsTaker {
 
 template <class T>
 void apply(const BatchNormArgs& args, const Tiling& tiling, const Tile& tile,
-           const ChannelTable<Compute<T>>& table) {
+           const ChannelTable<Compute<T>>& table, const Destination<T>& y) {
   with_activation(args.activation, [&](auto activation) {
     const ApplyPass<T, activation()> pass{
         static_cast<const T*>(args.x),
         {static_cast<const T*>(args.side_input), static_cast<Compute<T>>(args.negative_slope)},
-        static_cast<T*>(args.y)};
+        y};
     walk(tiling, tile, table, pass);
   });
+  y.finish();
 }
 
 template <class T>
@@ -171,6 +172,7 @@ void forward(const BatchNormArgs& args, Context& context) {
   const bool reduces = args.statistics == Statistics::kOfBatch, applies = args.y != nullptr;
   const Tiling tiling(args.extent, sizeof(T), context);
   const ChannelTable<F> table(kOffset + 1, args.extent.channels);
+  const Destination<T> y(args.y, args.extent.size(), tiling.run(), context);
   std::optional<MomentsTaker<T>> taker;
   if (reduces) taker.emplace(tiling, table, args.x);
   for_each_share(context, tiling, reduces + applies, [&](const Share& share) {
@@ -181,7 +183,7 @@ void forward(const BatchNormArgs& args, Context& context) {
       }
     });
     if (!applies) return;
-    const auto apply_tile = [&](const Tile& tile) { apply<T>(args, tiling, tile, table); };
+    const auto apply_tile = [&](const Tile& tile) { apply<T>(args, tiling, tile, table, y); };
     reduces ? share.for_tiles_backwards(apply_tile) : share.for_tiles(apply_tile);
   });
 }

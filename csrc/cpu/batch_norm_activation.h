@@ -3,6 +3,7 @@
 
 #include "core/batch_norm_channel.h"
 #include "cpu/batch_norm_walk.h"
+#include "cpu/simd/destination.h"
 #include "cpu/simd/math.h"
 
 namespace lrn_bn::cpu {

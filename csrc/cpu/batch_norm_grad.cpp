@@ -40,17 +40,17 @@ struct DirectOutputs {
   using V = Vec<Compute<T>>;
 
   T* dz;
-  T* dx;
+  Destination<T> dx;
 
   void prefetch(int64_t at) const {
     if (dz != nullptr) cpu::prefetch(dz, at);
-    if (dx != nullptr) cpu::prefetch(dx, at);
+    if (dx.exists()) dx.prefetch(at);
   }
 
   template <class Lanes>
   void write(int64_t at, Lanes lanes, V gradient, const V* coefficients) const {
     if (dz != nullptr) store(dz + at, gradient, lanes);
-    if (dx != nullptr) store(dx + at, gradient * coefficients[kGain], lanes);
+    if (dx.exists()) dx.store(at, gradient * coefficients[kGain], lanes);
   }
 };
 
@@ -89,11 +89,11 @@ struct TrainingDxPass {
   static constexpr int kStreams = streams_for<T>(3);
 
   GradReader<T, kActivation> read;
-  T* dx;
+  Destination<T> dx;
 
   void prefetch(int64_t at) const {
     read.prefetch(at);
-    cpu::prefetch(dx, at);
+    dx.prefetch(at);
   }
 
   template <class Lanes>
@@ -101,7 +101,7 @@ struct TrainingDxPass {
     const V centered = read.centered(at, lanes, coefficients);
     const V dz = read.dz(at, lanes, centered, coefficients);
     const V corrected = fma(-centered, coefficients[kSlope], dz - coefficients[kMeanDz]);
-    store(dx + at, corrected * coefficients[kGain], lanes);
+    dx.store(at, corrected * coefficients[kGain], lanes);
   }
 };
 
@@ -114,7 +114,8 @@ class Backward {
       : args_(args),
         tiling_(args.extent, sizeof(T), context),
         table_(kAllCoefficients, args.extent.channels),
-        sums_(tiling_) {}
+        sums_(tiling_),
+        dx_(args.dx, args.extent.size(), tiling_.run(), context) {}
 
   void run(Context& context) const {
     const int passes = args_.phases == GradPhases::kTraining ? 2 : 1;
@@ -147,12 +148,13 @@ class Backward {
 
   void sum(const Tile& tile) const {
     const DirectOutputs<T> outputs{static_cast<T*>(args_.dz),
-                                   corrects_dx(args_.phases) ? nullptr : static_cast<T*>(args_.dx)};
-    const bool writes = outputs.dz != nullptr || outputs.dx != nullptr;
+                                   corrects_dx(args_.phases) ? Destination<T>{} : dx_};
+    const bool writes = outputs.dz != nullptr || outputs.dx.exists();
     with_activation(args_.activation, [&](auto activation) {
       const SumsPass<T, activation()> pass{reader<activation()>(args_.dy), outputs, writes};
       walk(tiling_, tile, table_, pass, &sums_);
     });
+    outputs.dx.finish();
   }
 
   void finish_sums(Range channels) const {
@@ -169,15 +171,17 @@ class Backward {
     const bool reads_dz = rereads_dz<T>(args_);
     with_activation(reads_dz ? Activation::kNone : args_.activation, [&](auto activation) {
       const TrainingDxPass<T, activation()> pass{
-          reader<activation()>(reads_dz ? args_.dz : args_.dy), static_cast<T*>(args_.dx)};
+          reader<activation()>(reads_dz ? args_.dz : args_.dy), dx_};
       walk(tiling_, tile, table_, pass);
     });
+    dx_.finish();
   }
 
   const BatchNormGradArgs& args_;
   Tiling tiling_;
   ChannelTable<F> table_;
   SlabSums sums_;
+  Destination<T> dx_;
 };
 
 }  // namespace

@@ -29,6 +29,8 @@ class Tiling {
   bool by_columns() const { return by_columns_; }
   // By columns: how many narrow rows are walked as one, to fill the vectors.
   int64_t fold() const { return fold_; }
+  // The elements of a plane, or of a row of columns.
+  int64_t run() const { return extent_.inner * (by_columns_ ? fold_ * extent_.channels : 1); }
   int64_t groups() const { return groups_; }
   int64_t slabs() const { return outer_cuts_ * inner_cuts_; }
   Range channels(Range groups) const;

@@ -4,6 +4,7 @@
 #include "cpu/lrn_formula.h"
 #include "cpu/lrn_layouts.h"
 #include "cpu/runtime.h"
+#include "cpu/simd/destination.h"
 
 namespace lrn_bn::cpu {
 namespace {
@@ -114,28 +115,32 @@ void stage_squares(const T* x, int64_t rows, int64_t length, const WindowSums<F>
 
 template <class T, class Formula, class F = Compute<T>>
 LRN_BN_HOT_LOOP void forward_rows(const LrnArgs& args, const RowLayout<F> layout,
-                                  const Formula formula, int64_t begin, int64_t end) {
+                                  const Formula formula, const Destination<T> y, int64_t begin,
+                                  int64_t end) {
   const WindowSums<F> squares(layout, args.parameters.before, args.parameters.after);
   const int64_t length = layout.length, ahead = layout.batch * length;
   for (int64_t first = begin; first < end; first += layout.batch) {
     const int64_t rows = std::min(layout.batch, end - first);
     const T* x = static_cast<const T*>(args.x) + first * length;
-    T* y = static_cast<T*>(args.y) + first * length;
     stage_squares(x, rows, length, squares);
-    for (int64_t r = 0; r < rows; ++r, x += length, y += length) {
+    for (int64_t r = 0; r < rows; ++r, x += length) {
+      const int64_t at = (first + r) * length;
       const auto sum = squares.reader(r);
       for_each_vector<F>(length, [&](int64_t i, auto lanes) {
-        prefetch_all(i + ahead, x, y);
+        prefetch(x, i + ahead);
+        y.prefetch(at + i + ahead);
         Vec<F> own = load(x + i, lanes);
-        store(y + i, own * formula.powers(sum(i), own, lanes).power, lanes);
+        y.store(at + i, own * formula.powers(sum(i), own, lanes).power, lanes);
       });
     }
   }
+  y.finish();
 }
 
 template <class T, class Formula, class F = Compute<T>>
 LRN_BN_HOT_LOOP void backward_rows(const LrnGradArgs& args, const RowLayout<F> layout,
-                                   const Formula formula, int64_t begin, int64_t end) {
+                                   const Formula formula, const Destination<T> dx, int64_t begin,
+                                   int64_t end) {
   using V = Vec<F>;
   const WindowSums<F> squares(layout, args.parameters.before, args.parameters.after);
   const WindowSums<F> terms(layout, args.parameters.after, args.parameters.before);
@@ -143,7 +148,6 @@ LRN_BN_HOT_LOOP void backward_rows(const LrnGradArgs& args, const RowLayout<F> l
   const int64_t length = layout.length, ahead = layout.batch * length;
   const auto *x = static_cast<const T*>(args.x), *dy = static_cast<const T*>(args.dy);
   const auto* y = static_cast<const T*>(args.y);
-  auto* dx = static_cast<T*>(args.dx);
   for (int64_t first = begin; first < end; first += layout.batch) {
     const int64_t rows = std::min(layout.batch, end - first);
     stage_squares(x + first * length, rows, length, squares);
@@ -167,12 +171,14 @@ LRN_BN_HOT_LOOP void backward_rows(const LrnGradArgs& args, const RowLayout<F> l
       const auto spread = terms.reader(r);
       const F* direct = &directs[r * layout.pitch];
       for_each_vector<F>(length, [&](int64_t i, auto lanes) {
-        prefetch(dx, at + i + ahead);
-        store(dx + at + i,
-              formula.input_gradient(load(direct + i), load(x + at + i, lanes), spread(i)), lanes);
+        dx.prefetch(at + i + ahead);
+        dx.store(at + i,
+                 formula.input_gradient(load(direct + i), load(x + at + i, lanes), spread(i)),
+                 lanes);
       });
     }
   }
+  dx.finish();
 }
 
 }  // namespace
@@ -182,7 +188,8 @@ bool lrn_by_rows(const LrnArgs& args, Context& context) {
     using T = decltype(element);
     const RowLayout<Compute<T>> layout(args.extent, args.parameters);
     parallel_for(context, args.extent.outer, 2 * layout.pitch, [&](int64_t begin, int64_t end) {
-      forward_rows<T>(args, layout, formula, begin, end);
+      forward_rows<T>(args, layout, formula, {args.y, args.extent.size(), layout.length, context},
+                      begin, end);
     });
   });
 }
@@ -192,7 +199,8 @@ bool lrn_grad_by_rows(const LrnGradArgs& args, Context& context) {
     using T = decltype(element);
     const RowLayout<Compute<T>> layout(args.extent, args.parameters);
     parallel_for(context, args.extent.outer, 2 * layout.pitch, [&](int64_t begin, int64_t end) {
-      backward_rows<T>(args, layout, formula, begin, end);
+      backward_rows<T>(args, layout, formula, {args.dx, args.extent.size(), layout.length, context},
+                       begin, end);
     });
   });
 }

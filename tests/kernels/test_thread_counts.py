@@ -37,12 +37,20 @@ def test_the_bits_do_not_depend_on_the_thread_count(instruction_set, layout, sha
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_bits_do_not_depend_on_prefetching(instruction_set, layout, dtype):
-    x, dy = (LAYOUTS[layout](torch.randn(9, 24, 33, 35).to(dtype)) for _ in range(2))
-    default, expected = _library.prefetches(), everything(x, dy)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("shape", [(9, 24, 33, 35), (41, 96, 40, 42)])  # the second is over 12 MiB
+def test_the_bits_do_not_depend_on_how_memory_is_reached(instruction_set, layout, dtype, shape):
+    x, dy = (LAYOUTS[layout](torch.randn(shape).to(dtype)) for _ in range(2))
+    ones = torch.ones(shape[1])
+
+    def results():
+        in_eval = ops.fused_batch_norm_grad(dy, x, None, ones, ones, 1e-4, 1, False, None, 1)
+        return *everything(x, dy), *in_eval
+
+    torch.set_num_threads(2)
+    default, expected = _library.prefetches(), results()
     _library.set_prefetching(not default)
     try:
-        assert all(map(torch.equal, everything(x, dy), expected))
+        assert all(map(torch.equal, results(), expected))
     finally:
         _library.set_prefetching(default)

@@ -15,7 +15,8 @@ namespace {
 
 std::atomic<const Kernels*> active_kernels{nullptr};
 
-// Fetching ahead in software gains on Intel's cores, and disturbs AMD's own prefetcher.
+// Fetching ahead in software gains on Intel's cores, and disturbs AMD's own prefetcher. Writing
+// past the caches goes the other way.
 bool gains_from_prefetching() {
 #ifdef __x86_64__
   __builtin_cpu_init();
