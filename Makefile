@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 OTHER_TORCH ?= torch==2.14.1
+OLDEST_TORCH ?= torch==2.10.0
+NEWEST_TORCH ?= torch==2.16.0
 ONEDNN ?= $(CONDA_PREFIX)
 
 BIN := $(abspath $(VENV))/bin
@@ -16,7 +18,7 @@ group = $(VENV)/.group-$(1)
 BUILT := torch_lrn_bn/_ops_cpu.abi3.so
 NATIVE_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: help build demo test lint format bench check-installs gpu-check clean
+.PHONY: help build demo test lint format bench check-installs check-torches gpu-check clean
 .PHONY: pretrained vision-environment survey check-torchvision bench-models record
 
 help: ## List these targets
@@ -71,6 +73,10 @@ bench: $(BUILT) $(call group,bench) ## Time the CPU kernels
 
 check-installs: ## Install from a wheel, an sdist and git, and test the wheel under OTHER_TORCH
 	PYTHON='$(PYTHON)' TORCH='$(TORCH)' OTHER_TORCH='$(OTHER_TORCH)' tests/install/check_installs.sh $(ARGS)
+
+check-torches: ## Test one wheel under OLDEST_TORCH and NEWEST_TORCH
+	PYTHON='$(PYTHON)' TORCH='$(TORCH)' OTHER_TORCH='$(OLDEST_TORCH) $(NEWEST_TORCH)' \
+		tests/install/check_installs.sh other-torch
 
 # No virtual environment, as a machine with a GPU may have no network.
 gpu-check: ## Build, test, sanitize and time the CUDA kernels, with PYTHON's own torch

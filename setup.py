@@ -6,6 +6,12 @@ import platform
 import sys
 from pathlib import Path
 
+if sys.platform == "win32":
+    sys.exit(
+        "torch_lrn_bn does not build on Windows: its kernels need the vector extensions of GCC or "
+        "Clang. Build it under WSL."
+    )
+
 from setuptools import Extension, setup
 from torch.utils import cpp_extension
 from torch.utils.cpp_extension import BuildExtension, CppExtension

@@ -16,14 +16,14 @@ import torch_lrn_bn
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def run_example(name, launcher=()):
+def run_example(name, launcher=(), arguments=()):
     environment = {
         **os.environ,
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": str(Path(torch_lrn_bn.__file__).parents[1]),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
-    command = [sys.executable, *launcher, EXAMPLES / name]
+    command = [sys.executable, *launcher, EXAMPLES / name, *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result
@@ -67,6 +67,13 @@ def test_the_demo_compares_two_forms_of_one_network(monkeypatch):
     stock.load_state_dict(ours.state_dict())
     images = torch.rand(5, 1, 28, 28, dtype=torch.float64)
     torch.testing.assert_close(ours(images), stock(images))
+
+
+def test_training_in_less_memory():
+    result = run_example("train_in_less_memory.py", arguments=["--epochs", "2"])
+    rows = re.findall(r"accuracy ([\d.]+)% +peak of a step ([\d.]+) MiB", result.stdout)
+    (_, stock_peak), (accuracy, peak) = (map(float, row) for row in rows)
+    assert accuracy >= 90 and peak < 0.6 * stock_peak
 
 
 def test_gradients_by_hand():

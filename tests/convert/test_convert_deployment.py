@@ -123,6 +123,7 @@ def test_revert_of_layers_that_torch_lacks(layer, shape, inputs):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.torchscript
 def test_a_reverted_model_can_be_scripted():
     original, converted = pair(networks.resnet())
     assert_same(original, torch.jit.script(revert(converted)))

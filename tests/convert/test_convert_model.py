@@ -175,7 +175,10 @@ def test_either_order_with_convert_sync_batchnorm(first):
         nn.DataParallel,
         torch.fx.symbolic_trace,
         lambda model: nn.ModuleDict({"model": model}),
-        lambda model: nn.Sequential(model, norm(), torch.jit.script(nn.Tanh()), nn.ReLU()),
+        pytest.param(
+            lambda model: nn.Sequential(model, norm(), torch.jit.script(nn.Tanh()), nn.ReLU()),
+            marks=pytest.mark.torchscript,
+        ),
     ],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -39,7 +39,7 @@ def test_compile_with_a_graph_break_before_the_relu():
         lambda model, x: torch.export.export(model, (x,), strict=False).module(),
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
         lambda model, x: torch.fx.symbolic_trace(model),
-        lambda model, x: torch.jit.trace(model, x),
+        pytest.param(lambda model, x: torch.jit.trace(model, x), marks=pytest.mark.torchscript),
     ],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")

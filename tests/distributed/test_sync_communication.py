@@ -86,6 +86,26 @@ def test_a_rank_that_needs_no_input_gradient_still_gives_its_sums(compiled):
     assert unneeded is None
 
 
+class PassesNone(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, y: y.clone())
+    backward = staticmethod(lambda ctx, dy: None)
+
+
+def no_gradient_on_second_rank(rank, x, dy):
+    x = share(x, [2, 3], rank).requires_grad_()
+    y = SyncBatchNorm(3, dtype=torch.float64)(x)
+    (PassesNone.apply(y) if rank == 1 else y).backward(share(dy, [2, 3], rank))
+    return x.grad
+
+
+def test_a_rank_whose_gradient_is_none_still_joins_the_collective():
+    x, dy = torch.randn(2, 5, 3, 4, dtype=torch.float64)
+    dxs = run_ranks(2, no_gradient_on_second_rank, x, dy)
+    dy[2:] = 0
+    expected = reference.batch_norm_grad(dy, x, torch.ones(3), *reference.moments(x, 1), 1e-5, 1)
+    torch.testing.assert_close(torch.cat(dxs), expected[0])
+
+
 def hard_batches(rank):
     layer, states = SyncBatchNorm(2, momentum=None), []
     with_inf = [[[9.0, 1.0]], [[11.0, torch.inf]]][rank]

@@ -1,11 +1,13 @@
 """`convert` and the converters to synchronised layers, in either order."""
 
+import copy
+
 import pytest
 import torch
 from gloo_ranks import needs_gloo, run_ranks, share
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_lrn_bn import convert, convert_sync_batchnorm, nn, revert
+from torch_lrn_bn import convert, convert_sync_batchnorm, nn, revert, save_memory
 
 SIZES = [3, 0, 2]
 
@@ -91,6 +93,42 @@ def test_a_fused_model_stays_fused_and_equals_one_process(order):
 @pytest.mark.parametrize("hooked_rank", [None, 0])
 def test_collectives_keep_their_order_where_a_hook_unfuses_one_rank(projects, hooked_rank):
     check_against_one_process("fuse, synchronise", projects, hooked_rank)
+
+
+def steps_under_ddp(rank, synchronises, route, x, dy):
+    """Without and with save_memory."""
+    model = torch.nn.Sequential(Residual(projects=True), torch.nn.Conv2d(3, 3, 1).double())
+    if synchronises:
+        convert_sync_batchnorm(model)
+    stock, results = copy.deepcopy(model), []
+    x, dy = (share(tensor, [3, 2], rank) for tensor in (x, dy))
+    for each, saves in (stock, False), (copy.deepcopy(model), False), (model, True):
+        call = DistributedDataParallel(convert(each) if route == "convert" and results else each)
+        if route == "backend" and results:
+            call = torch.compile(call, backend="torch_lrn_bn")
+        step(call, x, dy)  # compiles
+        with torch.profiler.profile() as profile:
+            outputs = step(save_memory()(call.forward) if saves else call, x, dy)
+        names = [event.name for event in profile.events()]
+        values = outputs, [parameter.grad for parameter in each.parameters()], each.state_dict()
+        forwards = names.count("torch_lrn_bn::_fused_batch_norm_output")
+        results.append((values, names.count("gloo:all_gather"), forwards))
+    return results
+
+
+@needs_gloo
+@pytest.mark.parametrize("synchronises", [False, True])
+@pytest.mark.parametrize("route", ["convert", "backend"])
+def test_both_routes_and_save_memory_under_ddp(synchronises, route):
+    x, dy = torch.randn(2, 5, 3, 4, 4, dtype=torch.float64)
+    for results in run_ranks(2, steps_under_ddp, synchronises, route, x, dy):
+        (stock, plain, saving), gathers, (_, forwards, with_recomputation) = zip(
+            *results, strict=True
+        )
+        torch.testing.assert_close(plain, stock)
+        torch.testing.assert_close(saving, plain, rtol=0, atol=0)
+        assert gathers == (6 * synchronises,) * 3
+        assert with_recomputation > forwards
 
 
 @pytest.mark.parametrize("order", ORDERS)

@@ -21,9 +21,9 @@ SIZES = [2, 5]
 
 
 class Block(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, activation="relu"):
         super().__init__()
-        self.norm = SyncBatchNorm(3, activation="relu")
+        self.norm = SyncBatchNorm(3, activation=activation)
 
     def forward(self, x, side):
         return self.norm(x, side)
@@ -37,11 +37,12 @@ WRAPPERS = {
         DistributedDataParallel(block), backend="aot_eager"
     ),
     "symbolic_trace": torch.fx.symbolic_trace,
+    "backend": lambda block: torch.compile(block, backend="torch_lrn_bn", fullgraph=True),
 }
 
 
-def wrapped_step(rank, wrapper, x, side, dy):
-    block = Block().double()
+def wrapped_step(rank, wrapper, activation, x, side, dy):
+    block = Block(activation).double()
     x, side = (share(tensor, SIZES, rank).requires_grad_() for tensor in (x, side))
     y = WRAPPERS[wrapper](block)(x, side)
     y.backward(share(dy, SIZES, rank))
@@ -53,14 +54,18 @@ def wrapped_step(rank, wrapper, x, side, dy):
     )
 
 
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_a_wrapped_step_is_right_and_counted_once(wrapper):
+@pytest.mark.parametrize(
+    ("wrapper", "activation"),
+    [(wrapper, "relu") for wrapper in WRAPPERS]
+    + [("backend", name) for name in reference.NAMES[2:]],
+)
+def test_a_wrapped_step_is_right_and_counted_once(wrapper, activation):
     x, side, dy = torch.randn(3, sum(SIZES), 3, 4, dtype=torch.float64)
-    results = run_ranks(2, wrapped_step, wrapper, x, side, dy)
+    results = run_ranks(2, wrapped_step, wrapper, activation, x, side, dy)
     ys, grads, means, counters = zip(*results, strict=True)
     x, side = x.clone().requires_grad_(), side.clone().requires_grad_()
     y = reference.batch_norm(
-        x, torch.ones(3), torch.zeros(3), epsilon=1e-5, dim=1, side=side, activation="relu"
+        x, torch.ones(3), torch.zeros(3), epsilon=1e-5, dim=1, side=side, activation=activation
     )
     torch.testing.assert_close(torch.cat(ys), y)
     torch.testing.assert_close(

@@ -3,8 +3,8 @@
 #
 #   check_installs.sh [wheel] [sdist] [git] [other-torch]      (default: all four)
 #
-# The first three run the demo. other-torch runs the tests under OTHER_TORCH, on a wheel that was
-# built against TORCH; PYTEST_ADDOPTS can choose among them.
+# The first three run the demo. other-torch runs the tests under each torch in OTHER_TORCH, on one
+# wheel that was built against TORCH; PYTEST_ADDOPTS can choose among them.
 set -euo pipefail
 
 python=${PYTHON:-python3}
@@ -75,10 +75,12 @@ check_git() {
 
 check_other_torch() {
   build_distributions
-  new_environment
-  pip_install --group build --group test "$other_torch" "$scratch"/dist/*.whl
-  "$bin/python" -m torch_lrn_bn
-  PATH=$bin:$PATH OMP_WAIT_POLICY=PASSIVE "$bin/python" -m pytest -q -n 2 --dist loadfile
+  for each in $other_torch; do
+    new_environment
+    pip_install --group build --group test "$each" "$scratch"/dist/*.whl
+    "$bin/python" -m torch_lrn_bn
+    PATH=$bin:$PATH OMP_WAIT_POLICY=PASSIVE "$bin/python" -m pytest -q -n 2 --dist loadfile
+  done
 }
 
 for check; do

@@ -72,6 +72,7 @@ def test_symbolic_trace_of_the_functions():
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.* is deprecated")
 @pytest.mark.parametrize("training", [False, True])
+@pytest.mark.torchscript
 def test_jit_trace(training):
     network, eager = (model.train(training) for model in twins())
     traced = saved_and_loaded(torch.jit.trace(network, images(), check_trace=False), torch.jit)
@@ -92,6 +93,7 @@ def test_meta_device_and_materializing():
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.* is deprecated")
+@pytest.mark.torchscript
 def test_jit_script_says_what_to_use_instead():
     network = Network()
     for layer in network.lrn, network.plain, network.fused, *network.tail:

@@ -5,7 +5,7 @@ Such a layer is converted to a subclass of its own class, so that its library st
 
 import functools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -184,12 +184,12 @@ def handled_class(layer: nn.Module, synchronized: bool = False) -> Any:
 
 
 def _new_handled_layer(
-    original: Any, synchronized: bool, then: tuple[str, ...], frozen: bool, eps: float | None
+    original: type, synchronized: bool, then: tuple[str, ...], frozen: bool, eps: float | None
 ) -> nn.Module:
     """Pickles name this function."""
     if not (isinstance(original, type) and issubclass(original, nn.Module)):
         raise TypeError(f"expected a module class, but got {original!r}")
-    cls = _subclass(original, Handler(then, frozen, eps), synchronized)
+    cls = _subclass(cast(type, original), Handler(then, frozen, eps), synchronized)
     torch.serialization.add_safe_globals([cls])
     return object.__new__(cls)
 

@@ -61,7 +61,7 @@ class Tracking(NamedTuple):
 
     mean: Any = None
     variance: Any = None
-    batches: Tensor | None = None
+    batches: Any = None
     momentum: float | None = 0.0
     guarded: bool = True  # against statistics that are not finite, and a checkpoint's second run
     biased: bool = False

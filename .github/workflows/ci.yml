@@ -1,0 +1,69 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  lint:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: make lint
+
+  wheel:
+    strategy:
+      matrix:
+        include:
+          - { runner: ubuntu-latest, machine: x86_64 }
+          - { runner: ubuntu-24.04-arm, machine: aarch64 }
+    runs-on: ${{ matrix.runner }}
+    container: quay.io/pypa/manylinux_2_28_${{ matrix.machine }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: build_support/build_wheel.sh
+        env:
+          PYTHON: /opt/python/cp312-cp312/bin/python
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheel-${{ matrix.machine }}
+          path: dist/*.whl
+
+  test:
+    needs: wheel
+    runs-on: ubuntu-latest
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { python: "3.10", torch: "2.10.0" }
+          - { python: "3.11", torch: "2.13.0" }
+          - { python: "3.13", torch: "2.16.0" }
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - uses: actions/download-artifact@v4
+        with:
+          name: wheel-x86_64
+          path: dist
+      - name: Install the wheel in place of the sources
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+        run: |
+          rm -r torch_lrn_bn
+          python -m pip install 'pip>=25.1'
+          python -m pip install --group build --group test 'torch==${{ matrix.torch }}' dist/*.whl
+      - run: python -m pytest -n auto --dist loadfile
+        env:
+          OMP_WAIT_POLICY: PASSIVE
