@@ -91,7 +91,7 @@ vision-environment: $(BUILT)
 	$(MAKE) VENV=$(VENV)-vision TORCH='$(OTHER_TORCH)' $(VENV)-vision/.group-models
 
 survey: vision-environment ## Take public architectures through convert and the backend
-	$(VENV)-vision/bin/python -m pytest -q -s tests/convert/check_architectures.py $(ARGS)
+	$(VENV)-vision/bin/python -m pytest -q -s tests/convert/check_*.py $(ARGS)
 
 check-torchvision: vision-environment ## The same for torchvision's alone
 	$(VENV)-vision/bin/python -m pytest -q -s tests/convert/check_architectures.py -k torchvision $(ARGS)

@@ -1,5 +1,6 @@
 """Public architectures with random weights. Each imports its library only when it is built."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -52,6 +53,7 @@ def _detr() -> nn.Module:
 
 
 def _yolo(name: str) -> nn.Module:
+    os.environ.setdefault("YOLO_OFFLINE", "true")
     from ultralytics.nn.tasks import DetectionModel
 
     return DetectionModel(f"{name}.yaml", verbose=False)
