@@ -86,7 +86,7 @@ def run_on_models(name: str, arguments: argparse.Namespace) -> None:
         return
     measured = report.print_table(memory.TITLE, memory.rows(names, arguments.rounds), memory.shares)
     if arguments.chart:
-        points = {model: memory.points(row) for model, row in zip(names, measured, strict=True)}
+        points = {model: memory.points(row) for model, row in measured.items()}
         chart.draw_memory(points, f"{memory.TITLE}. {describe_machine()}", arguments.chart)
 
 
@@ -119,7 +119,7 @@ def main() -> None:
     if arguments.chart and headline:
         from .cpu import chart
 
-        caption = f"Forward + backward, geometric means. {describe_machine()}"
+        caption = f"Forward + backward, {chart.DRAWN}, geometric means.\n{describe_machine()}"
         chart.draw(headline, caption, arguments.chart)
 
 

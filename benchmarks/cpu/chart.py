@@ -1,22 +1,24 @@
 """Draws time against the memory floor, and peak memory against time."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from .report import FLOOR, OPS, OURS, Times
 
+# oneDNN, the strongest peer, has tuned kernels for every such input.
+DRAWN = "float32 channels_last"
 
-def draw(tables: Mapping[str, Sequence[Times]], caption: str, path: Path) -> None:
+
+def draw(tables: Mapping[str, Mapping[str, Times]], caption: str, path: Path) -> None:
     figure = Figure(figsize=(4.6 * len(tables), 2.9), layout="constrained")
     for position, (title, rows) in enumerate(tables.items(), start=1):
-        # Only the rows that every peer can run.
-        shared = [times for times in rows if times.keys() == rows[0].keys()]
+        drawn = [times for label, times in rows.items() if label.endswith(DRAWN)]
         multiples = {
-            name: statistics.geometric_mean(times[name] / times[FLOOR] for times in shared)
-            for name in rows[0]
+            name: statistics.geometric_mean(times[name] / times[FLOOR] for times in drawn)
+            for name in drawn[0]
             if name != FLOOR
         }
         names = sorted(multiples, key=multiples.__getitem__, reverse=True)

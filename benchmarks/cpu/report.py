@@ -41,10 +41,10 @@ def print_row(*cells: str) -> None:
 
 def print_table(
     title: str, rows: Iterable[tuple[str, Times]], columns_of: Callable[[Times], Times] = ratios
-) -> list[Times]:
+) -> dict[str, Times]:
     """Prints each row as it is measured, and returns the times. The first row sets the columns."""
     print(f"\n### {title}\n")
-    measured: list[Times] = []
+    measured: dict[str, Times] = {}
     columns: dict[str, list[float]] = {}
     for label, times in rows:
         values = columns_of(times)
@@ -52,7 +52,7 @@ def print_table(
             columns = {name: [] for name in values}
             print_row("", "ours, ms", *columns)
             print_row("---", *["---:"] * (1 + len(columns)))
-        measured.append(times)
+        measured[label] = times
         for name in columns.keys() & values.keys():
             columns[name].append(values[name])
         cells = (f"{values[name]:.2f}" if name in values else "" for name in columns)
