@@ -33,9 +33,9 @@ def suites(names: Sequence[str]) -> dict[str, Suite]:
             partial(steps, routes=models.ROUTES),
             has_means=False,
         ),
+        "lrn": Suite("LRN, size 5. Target: 0.8 of copy", layers.lrn_rows),
         "bn-relu": Suite("BN + ReLU", partial(norms, activation="relu", adds=False)),
         "bn-silu": Suite("BN + SiLU", partial(norms, activation="silu", adds=False)),
-        "lrn": Suite("LRN, size 5. Target: 0.8 of copy", layers.lrn_rows),
         "kernels": Suite("Each kernel of a step", layers.kernel_rows, has_means=False),
         "models-inductor": Suite(
             "A training step with Inductor",

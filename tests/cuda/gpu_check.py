@@ -23,6 +23,7 @@ STAGES = ("build", "tests", "sanitizer", "benchmark")
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 SECONDS_TO_REPORT = 10  # for an interrupted pytest
 HEADLINE_LINES = 40
+ROW = re.compile(r"  \S.* \d+\.\d{3}")
 # Memory checks must see torch's kernels too, as those write the inputs.
 SANITIZER_TOOLS = {
     "memcheck": ["--report-api-errors", "no"],
@@ -148,6 +149,8 @@ def run_together(jobs, logs, seconds, summary):
         started = time.monotonic()
         outcome = run(job, logs, seconds)
         lines = (logs / f"{job.name}.log").read_text(errors="replace").splitlines()
+        if (job.name, outcome) == ("benchmark", "out of time") and not any(map(ROW.match, lines)):
+            outcome = "out of time before its first row"
         summary.add(job.name, outcome, time.monotonic() - started, lines)
 
     with ThreadPoolExecutor(max(len(jobs), 1)) as pool:

@@ -57,7 +57,7 @@ def step(model, call, x):
     return y, torch.autograd.grad(y.sin().sum(), list(model.parameters())), list(model.buffers())
 
 
-def check_route(route, model, x):
+def check_route(route, model, x, **tolerances):
     original = copy.deepcopy(model)
     call = route(model)
     for training in (True, False):
@@ -65,17 +65,25 @@ def check_route(route, model, x):
             step(model.train(training), call, x),
             step(original.train(training), original, x),
         )
-        torch.testing.assert_close(actual, expected)
+        torch.testing.assert_close(actual, expected, **tolerances)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model.train()
         call(x)
     return {event.name for event in profile.events()}
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+# cuDNN's convolutions do not keep float64 in channels last.
+@pytest.mark.parametrize(
+    ("dtype", "layout", "tolerances"),
+    [
+        (torch.float64, torch.contiguous_format, {}),
+        (torch.float64, torch.channels_last, {}),
+        (torch.float32, torch.channels_last, {"rtol": 1e-3, "atol": 1e-3}),
+    ],
+)
 @pytest.mark.parametrize("route", ROUTES)
-def test_a_route_fuses_and_matches_the_original(device, route, layout):
-    names = check_route(ROUTES[route], *network_and_input(device, layout=layout))
+def test_a_route_fuses_and_matches_the_original(device, route, dtype, layout, tolerances):
+    names = check_route(ROUTES[route], *network_and_input(device, dtype, layout), **tolerances)
     assert not {"aten::batch_norm", "aten::silu", "aten::relu", "aten::avg_pool3d"} & names
 
 

@@ -53,6 +53,15 @@ def test_a_job_that_fails_hangs_or_is_missing_does_not_stop_the_others(tmp_path)
     assert "what it had so far" in summary
 
 
+@pytest.mark.parametrize(
+    ("line", "outcome"),
+    [("  32x64x56x56  0.125", "out of time"), ("A card", "out of time before its first row")],
+)
+def test_a_benchmark_that_is_cut_short_must_have_a_row(tmp_path, line, outcome):
+    command = ["sh", "-c", f"echo '{line}'; sleep 600"]
+    assert run_commands(tmp_path, {"benchmark": command}, seconds=1)[0] == [outcome]
+
+
 def test_a_failed_build_shows_the_compilers_error(tmp_path):
     script = "echo 'lrn.cu(7): error: expected a ;'; seq 200; false"
     assert "expected a ;" in run_commands(tmp_path, {"build": ["sh", "-c", script]}, 60)[1]
