@@ -149,7 +149,7 @@ ACTIVATIONS = (
 )
 
 _CODES = {activation.name: activation.code for activation in ACTIVATIONS}
-NO_ACTIVATION, RELU = _CODES[None], _CODES["relu"]
+NO_ACTIVATION, RELU, LEAKY_RELU = _CODES[None], _CODES["relu"], _CODES["leaky_relu"]
 MASKS = tuple(activation.code for activation in ACTIVATIONS if activation.is_mask)
 
 

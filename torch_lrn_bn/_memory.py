@@ -121,14 +121,14 @@ def _unpack(saved: _Kept | _Use) -> Tensor:
     return saved.get()
 
 
-def _is_free(tensor: Tensor) -> bool:
+def _is_free(tensor: Tensor, is_saved: bool) -> bool:
     """Whether a recipe can have it without keeping anything more alive."""
     if not _is_ordinary(tensor):
         return False
     if (recipe := _recipe_of(tensor)) is not None:
         return recipe.chain < _LONGEST_CHAIN
     kept = _state.kept.get(tensor.untyped_storage().data_ptr())
-    return kept is not None and kept.version == version_of(tensor)
+    return is_saved or (kept is not None and kept.version == version_of(tensor))
 
 
 def is_saving() -> bool:
@@ -138,14 +138,19 @@ def is_saving() -> bool:
 
 
 def offer_recipe(
-    ctx: Any, output: Tensor, compute: Callable[..., Tensor], x: Tensor, side_input: Tensor | None
+    ctx: Any,
+    output: Tensor,
+    compute: Callable[..., Tensor],
+    x: Tensor,
+    side_input: Tensor | None,
+    saves_side_input: bool = False,
 ) -> None:
     """From a Function that saves `x`, where `is_saving()`: compute(x[, side_input]) is `output`."""
     if not (_is_ordinary(x) and _is_ordinary(output) and any(ctx.needs_input_grad)):
         return
     if (recipe := _recipe_of(x)) is not None and recipe.chain >= _LONGEST_CHAIN:
         return
-    if side_input is None or _is_free(side_input):
+    if side_input is None or _is_free(side_input, saves_side_input):
         inputs = [_save(tensor) for tensor in (x, side_input) if tensor is not None]
         _state.newest = _Recipe(output, compute, inputs)
         ctx.output_recipe = weakref.ref(_state.newest)

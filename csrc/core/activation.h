@@ -49,9 +49,14 @@ LRN_BN_IN_KERNEL bool with_activation(Activation activation, Visit&& visit) {
   return false;
 }
 
-// Whether the derivative is 0 or 1, and can be told from the output as well as from the input.
+// Whether the derivative is 0 or 1.
 LRN_BN_HOST_DEVICE constexpr bool is_mask(Activation activation) {
   return activation == Activation::kRelu || activation == Activation::kRelu6;
+}
+
+// Whether the derivative can be told from the output as well as from the input.
+LRN_BN_HOST_DEVICE constexpr bool output_tells_slope(Activation activation, double negative_slope) {
+  return is_mask(activation) || (activation == Activation::kLeakyRelu && negative_slope >= 0);
 }
 
 // Each has the value and the derivative of its torch.nn.functional namesake, at its kinks too.

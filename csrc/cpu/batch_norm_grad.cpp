@@ -8,6 +8,7 @@ namespace {
 template <class T, Activation kActivation>
 struct GradReader {
   using V = Vec<Compute<T>>;
+  static constexpr bool kMayReadY = output_tells_slope(kActivation, 0);
 
   const T* dy;
   const T* x;
@@ -17,7 +18,7 @@ struct GradReader {
   void prefetch(int64_t at) const {
     cpu::prefetch(dy, at);
     cpu::prefetch(x, at);
-    if (is_mask(kActivation) && LRN_BN_UNLIKELY(y != nullptr)) cpu::prefetch(y, at);
+    if (kMayReadY && LRN_BN_UNLIKELY(y != nullptr)) cpu::prefetch(y, at);
     activator.prefetch(at);
   }
 
@@ -29,7 +30,7 @@ struct GradReader {
   template <class Lanes>
   V dz(int64_t at, Lanes lanes, V centered, const V* coefficients) const {
     V z = activator.input(at, lanes, centered, coefficients);
-    if (is_mask(kActivation) && LRN_BN_UNLIKELY(y != nullptr)) z = load(y + at, lanes);
+    if (kMayReadY && LRN_BN_UNLIKELY(y != nullptr)) z = load(y + at, lanes);
     return activator.gradient(load(dy + at, lanes), z);
   }
 };

@@ -31,8 +31,8 @@ class GradOp {
     args.epsilon = checks.epsilon(epsilon);
     args.activation = checks.activation(activation);
     args.negative_slope = checks.finite("negative_slope", negative_slope);
-    if (y && (side_input || !is_mask(args.activation))) {
-      checks.fail("y is only accepted with an activation of 1 or 2, and in place of side_input");
+    if (y && (side_input || !output_tells_slope(args.activation, negative_slope))) {
+      checks.fail("y is only accepted in place of side_input, and where it tells the slope");
     }
     scale_grad_dtype_ = scale ? args.scale.dtype : statistics_dtype(args.dtype);
     offset_grad_dtype_ = offset ? args.offset.dtype : scale_grad_dtype_;

@@ -11,7 +11,7 @@ import torch
 from torchvision.utils import save_image
 
 PAGE = Path(__file__).parents[2] / "docs" / "deploying.md"
-SMALL = "epochs=1, imgsz=64, batch=2, workers=0, plots=False, amp=False, project='runs'"
+SMALL = "epochs=1, imgsz=64, batch=2, workers=0, plots=False, amp=False"
 
 
 def test_ultralytics_trains_through_the_backend_and_saves_a_plain_checkpoint(tmp_path):
@@ -24,11 +24,15 @@ def test_ultralytics_trains_through_the_backend_and_saves_a_plain_checkpoint(tmp
     (tmp_path / "data.yaml").write_text(f"{{path: {tmp_path}, train: images, val: images, nc: 1}}")
 
     recipe = re.search(r"```py\n(from ultralytics.*?)```", PAGE.read_text(), re.DOTALL)[1]
-    program = recipe.replace('data="data.yaml"', f'data="data.yaml", {SMALL}')
+    program = recipe.replace('data="data.yaml"', f'data="data.yaml", {SMALL}, project="{tmp_path}"')
     program += "import torch_lrn_bn; print('fused', len(torch_lrn_bn.backend_report().fused))"
     environment = os.environ | {"YOLO_OFFLINE": "true", "YOLO_CONFIG_DIR": str(tmp_path)}
     done = subprocess.run(
-        [sys.executable, "-c", program], cwd=tmp_path, env=environment, capture_output=True, text=True
+        [sys.executable, "-c", program],
+        cwd=tmp_path,
+        env=environment,
+        capture_output=True,
+        text=True,
     )
     assert done.returncode == 0, done.stderr
     assert int(done.stdout.split("fused")[-1]) >= 77

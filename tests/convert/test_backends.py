@@ -105,6 +105,23 @@ def test_an_input_that_is_overwritten_before_the_add():
         torch.testing.assert_close(compiled(x), original(x))
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "y = m.relu(m.bn(x)) * 1; return y + torch.vmap(torch.sin)(y)",
+        "y = m.relu(m.bn(x)); return y + torch.func.grad(lambda v: v.sin().sum())(y)",
+        "return F.silu(m.bn(x)).transpose_(1, 2)",
+        "return m.bn(x).unsqueeze_(0).relu()",
+        "return F.local_response_norm(x, 3).transpose_(1, 2)",
+        "v = x[:1, :, :1, :1].detach().transpose(1, 3) * 1; y = x.detach()[..., :4] * v + v; "
+        "return y * x[..., :4], v.transpose_(1, 3)",
+        "s = x[:, :, :, :1] * 2; y = m.relu(m.bn(x[:, :, :1]) + s); return y, s.transpose_(2, 3)",
+    ],
+)
+def test_transforms_and_tensors_that_are_reshaped_in_place(source):
+    assert_same(*compiled_pair(Block(statements(source))))
+
+
 def test_this_packages_own_layers():
     ours = tlb.nn.FusedBatchNorm(CHANNELS), nn.SiLU(), tlb.nn.SyncBatchNorm(CHANNELS), nn.ReLU()
     rest = tlb.nn.LRN(1), tlb.nn.FusedBatchNorm(CHANNELS, activation="gelu"), nn.ReLU()

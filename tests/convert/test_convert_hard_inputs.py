@@ -144,6 +144,103 @@ def test_a_branch_that_tracing_did_not_take(make, detour, monkeypatch):
     assert_same(original, converted)
 
 
+def on_none(m, x, skip):
+    y = m.bn(x)
+    if skip is not None:
+        return torch.relu(y + skip)
+    return through_data(m, y)
+
+
+def on_a_default(m, x, mode="relu"):
+    y = m.bn(x)
+    return through_data(m, y) if mode is None else torch.relu(y)
+
+
+def on_two_options(m, x, first=None, second=None):
+    y = m.bn(x)
+    if first is not None and second is not None:
+        return through_data(m, y)
+    return torch.relu(y)
+
+
+def on_an_option_and_a_size(m, x, first=None):
+    y = m.bn(x)
+    if x.shape[0] > 2 and first is not None:
+        return through_data(m, y)
+    return torch.relu(y)
+
+
+def on_a_list(m, x, steps):
+    y = m.bn(x)
+    for _ in steps:
+        y = torch.relu(y)
+    return y
+
+
+def on_a_count(m, x, count):
+    y = m.bn(x)
+    for _ in range(count):
+        y = torch.relu(y)
+    return y
+
+
+@pytest.mark.parametrize(
+    ("forward", "arguments"),
+    [
+        (on_none, [None]),
+        (on_a_default, [None]),
+        (on_two_options, [1, 1]),
+        (on_an_option_and_a_size, [1]),
+        (on_a_list, [[]]),
+        (on_a_count, [0]),
+    ],
+)
+def test_a_turn_that_a_traced_value_cannot_take(forward, arguments):
+    original, converted = pair(type("Turning", (OnAGlobal,), {"forward": forward})())
+    assert conversion_report(converted).fused == []
+    assert_same(original, converted, batch(), *arguments)
+
+
+def test_an_optional_side_input_is_fused_either_way():
+    class Block(OnAGlobal):
+        def forward(self, x, skip=None):
+            y = self.bn(x)
+            if skip is not None:
+                y = y + skip
+            return torch.relu(y)
+
+    converted = pair(Block())[1]
+    assert fused_calls(converted, batch()) == ["relu"]
+    assert fused_calls(converted, batch(), batch()) == ["add + relu"]
+
+
+def test_a_loop_that_would_never_end_on_a_traced_value():
+    class Padding(OnAGlobal):
+        def forward(self, x):
+            while len(x.shape) < 4:
+                x = x.unsqueeze(0)
+            return torch.relu(self.bn(x))
+
+    original, converted = pair(Padding())
+    assert "a loop does not end" in conversion_report(converted).layers[0].reason
+    assert_same(original, converted)
+
+
+FEATURES = ["first"]
+
+
+def test_no_traced_value_is_left_in_a_class_or_a_global():
+    class Remembering(OnAGlobal):
+        masks = {}  # noqa: RUF012
+
+        def forward(self, x):
+            FEATURES.append((x, 1))
+            return torch.relu(self.bn(x)) * self.masks.setdefault("all", torch.ones_like(x))
+
+    convert(Remembering())
+    assert (Remembering.masks, FEATURES) == ({}, ["first"])
+
+
 class TwoNames(Counting):
     def forward(self, x):
         y = self.bn(x)

@@ -228,3 +228,45 @@ def test_where_it_cannot_act_results_stay_right(inside):
             return F.silu(tlb.lrn(x)).sum()
 
     assert torch.func.grad(loss)(x).isfinite().all()
+
+
+def kept_tensors(call, x):
+    """How many storages of the size of `x` a forward pass saves."""
+    storages = set()
+
+    def note(tensor):
+        if tensor.shape == x.shape:
+            storages.add(tensor.untyped_storage())
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        call(x)
+    return len(storages)
+
+
+class Summing(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.first, self.norm, self.activation, self.last = conv(), norm(), activation, conv()
+
+    def forward(self, x):
+        return self.last(self.activation(self.norm(self.first(x)) + x))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    "activation", [nn.LeakyReLU(0.1, True), nn.LeakyReLU(), nn.ReLU6(), nn.SiLU(True), nn.GELU()]
+)
+def test_a_residual_block_keeps_no_more_than_stock_even_without_it(route, activation):
+    torch.compiler.reset()
+    original, x = randomized(Summing(activation)), batch().requires_grad_()
+    fused = ROUTES[route](copy.deepcopy(original))
+    torch.testing.assert_close(step(fused, (x.detach(),), {}), step(original, (x.detach(),), {}))
+    assert kept_tensors(fused, x) <= kept_tensors(original, x)
+
+
+def test_a_sum_is_recomputed_where_the_layer_keeps_the_added_tensor_itself():
+    x = batch().requires_grad_()
+    with save_memory():
+        loss = layer("silu")(x, x * 2).square().sum()
+    assert recomputations(loss.backward) == 1

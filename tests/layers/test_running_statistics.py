@@ -185,3 +185,12 @@ def test_a_variance_that_float32_cannot_hold_is_left_out(make):
     layer = make(1)
     assert layer(torch.tensor([[-1e25], [1e25]])).flatten().tolist() == pytest.approx([-1, 1])
     assert state(layer) == (0, 1, 1)
+
+
+def test_a_cumulative_average_with_no_counter_stands_still_as_torchs_does():
+    layers = [package.BatchNorm1d(3, momentum=None) for package in (nn, torch.nn)]
+    x = torch.randn(5, 3)
+    for layer in layers:
+        layer.num_batches_tracked = None
+    assert_close(*(layer(x) for layer in layers))
+    assert_close(*(layer.state_dict() for layer in layers))

@@ -33,7 +33,7 @@ def named_arguments(node: fx.Node) -> dict[str, Any]:
 
 def missing_kernel(x: Tensor | None) -> str | None:
     if x is None:
-        return "its input is no ordinary tensor"
+        return "its input or output is no ordinary tensor, or is reshaped in place"
     if x.device.type != "cpu" and not (x.device.type == "cuda" and has_cuda_kernels()):
         return f"there is no kernel for {x.device.type}"
     return None if x.dtype in _FLOATS else f"there is no kernel for {x.dtype}"
@@ -53,7 +53,7 @@ def find_norm(node: fx.Node) -> Norm | str | None:
 def _torchs(node: fx.Node) -> Norm | str:
     a = named_arguments(node)
     x, mean, variance = tensor_of(a["input"]), a["running_mean"], a["running_var"]
-    if reason := missing_kernel(x):
+    if reason := missing_kernel(x) or missing_kernel(tensor_of(node)):
         return reason
     for name in ("weight", "bias", "running_mean", "running_var"):
         if a[name] is None:

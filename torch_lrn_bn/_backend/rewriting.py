@@ -21,6 +21,7 @@ from .norms import Norm, counting_before, find_norm, missing_kernel, named_argum
 from .values import (
     Aliases,
     are_equal,
+    forget_reshaped_examples,
     have_one_layout,
     is_plain_call,
     storages,
@@ -48,6 +49,7 @@ class Rewriter:
             node.meta["torch_lrn_bn"] = node.target in (run_in_graph, ops.lrn.default)
             if function_of(node) in _NEED_CONSTANTS:
                 node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), _as_constant)
+        forget_reshaped_examples(graph)
         self.aliases = Aliases(graph)
 
     def run(self) -> list[LayerReport]:
@@ -88,7 +90,7 @@ class Rewriter:
 
     def _replace_lrn(self, node: fx.Node) -> str | None:
         x, *options = named_arguments(node).values()
-        if reason := missing_kernel(tensor_of(x)):
+        if reason := missing_kernel(tensor_of(x)) or missing_kernel(tensor_of(node)):
             return reason
         if any(isinstance(option, fx.Node) for option in options):
             return "its settings are not constants"
@@ -125,13 +127,15 @@ class Rewriter:
     def _objection(self, call: LayerCall, first: fx.Node, chain: Chain, node: fx.Node) -> Any:
         norm, result, step = value_of(chain.nodes[0]), tensor_of(node), step_of(node)
         assert step is not None
+        if result is None and step.name != "add":
+            return "the activation's result is reshaped in place"
         if step.name != "add":
             is_plain = all(map(is_plain_call, nodes_between(chain.nodes[-1], node)))
             return None if is_plain else "a call that may do anything comes before its activation"
         side = tensor_of(next(arg for arg in node.args if arg not in chain.names))
         if call.side_input is not None:
             return "it is given a side input already"
-        if side is None or (side.dtype, side.device) != (norm.dtype, norm.device):
+        if side is None or result is None or (side.dtype, side.device) != (norm.dtype, norm.device):
             return "what is added to it has another type"
         is_first = node.args[0] in chain.names  # a sum has the layout of its first operand
         keeps_layout = is_first or (have_one_layout(result, norm) and has_torchs_layout(norm))
@@ -178,10 +182,11 @@ class Rewriter:
                 activation=step.activation, negative_slope=step.negative_slope
             )
         examples = call._replace(scale=value_of(call.scale), offset=value_of(call.offset))
-        by_y = keeps_output(examples, side_input, settings.activation)
+        by_y = keeps_output(examples, side_input, chain.activation)
         # Backward gets copies of what the model's own ops did not keep, and it might overwrite.
         if (
             settings.activation not in (NO_ACTIVATION, RELU)
+            and not by_y
             and value_of(chain.nodes[-1]).requires_grad
         ):
             position = chain.add or node

@@ -11,6 +11,11 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from .._compat import is_plain_fake
 from .._patterns import is_torchs, writes_in_place
 
+_RESHAPING = (
+    *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"),
+    *("resize_", "resize_as_", "set_", "detach_", "requires_grad_"),
+)
+
 
 def value_of(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
@@ -19,7 +24,20 @@ def value_of(node: Any) -> Any:
 def tensor_of(node: Any) -> Any:
     """The example of an ordinary tensor, or None."""
     value = value_of(node)
-    return value if is_plain_fake(value) and value.layout == torch.strided else None
+    is_ordinary = is_plain_fake(value) and value.layout == torch.strided
+    return value if is_ordinary and not node.meta.get("is_reshaped") else None
+
+
+def forget_reshaped_examples(graph: fx.Graph) -> None:
+    """An example shows its tensor as it ends up, which then says nothing of earlier nodes."""
+    reshaped = {
+        id(value_of(source))
+        for node in graph.nodes
+        if getattr(node.target, "__name__", node.target) in _RESHAPING
+        for source in node.all_input_nodes[:1]
+    }
+    for node in graph.nodes:
+        node.meta["is_reshaped"] = id(value_of(node)) in reshaped
 
 
 def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
@@ -40,7 +58,7 @@ def storages(nodes: Iterable[Any]) -> set[Any]:
     for value in map(value_of, nodes):
         for item in value if isinstance(value, list | tuple) else (value,):
             if isinstance(item, Tensor) and item.layout == torch.strided:
-                found.add(item.untyped_storage())
+                found.add(torch.func.debug_unwrap(item).untyped_storage())
     return found
 
 
@@ -49,7 +67,11 @@ def is_plain_call(node: fx.Node) -> bool:
     if node.op in ("placeholder", "get_attr") or node.meta.get("torch_lrn_bn"):
         return True
     has_effect = value_of(node) is not None or node.target is operator.setitem
-    return has_effect and is_torchs(node)
+    # After `set_`, the example of a view no longer tells what a write to it had reached.
+    is_hidden = writes_in_place(node) and any(
+        n.meta.get("is_reshaped") for n in node.all_input_nodes
+    )
+    return has_effect and is_torchs(node) and not is_hidden
 
 
 def written_by(node: fx.Node) -> set[Any]:

@@ -4,14 +4,25 @@ import contextlib
 import dis
 import functools
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch.fx.proxy import TraceError
 
 from .._fusion.sites import Path
 
 # A variable, or None for a global, and the attributes that are read from it.
 Read = tuple[str | None, Path]
+_MOST_ROUNDS = 5000
+
+
+class Branch(NamedTuple):
+    reads: list[Read]
+    is_loop: bool = False
+    by_identity: bool = False  # which a traced value has no say in
+    of_none: bool = False  # `x is None`, or its opposite
 
 
 def is_users(frame: FrameType) -> bool:
@@ -21,10 +32,14 @@ def is_users(frame: FrameType) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _conditions(code: CodeType) -> dict[int, list[Read]]:
-    """What the condition of each jump reads, by the jump's offset."""
-    instructions, conditions = list(dis.get_instructions(code)), {}
+def _branches(code: CodeType) -> dict[int, Branch]:
+    """By the offset of their jumps."""
+    instructions, branches = list(dis.get_instructions(code)), {}
     for end, jump in enumerate(instructions):
+        # The interpreter reports a long jump at its prefix.
+        first = instructions[end - 1] if instructions[end - 1].opname == "EXTENDED_ARG" else jump
+        if jump.opname == "FOR_ITER":
+            branches[first.offset] = Branch([], is_loop=True)
         if "JUMP" not in jump.opname or "_IF_" not in jump.opname:
             continue
         start, produced = end, 0
@@ -32,10 +47,13 @@ def _conditions(code: CodeType) -> dict[int, list[Read]]:
             start -= 1
             step = instructions[start]
             produced += dis.stack_effect(step.opcode, step.arg) * (step.opname != "COPY")
-        # The interpreter reports a long jump at its prefix.
-        first = instructions[end - 1] if instructions[end - 1].opname == "EXTENDED_ARG" else jump
-        conditions[first.offset] = _reads(instructions[start:end])
-    return conditions
+        condition = instructions[start:end]
+        of_none = "NONE" in jump.opname or (
+            [(step.opname, step.argval) for step in condition[1:2]] == [("LOAD_CONST", None)]
+        )
+        by_identity = "NONE" in jump.opname or any(step.opname == "IS_OP" for step in condition)
+        branches[first.offset] = Branch(_reads(condition), False, by_identity, of_none)
+    return branches
 
 
 def _reads(instructions: list[dis.Instruction]) -> list[Read]:
@@ -53,16 +71,17 @@ def _reads(instructions: list[dis.Instruction]) -> list[Read]:
 
 @contextlib.contextmanager
 def watch(
-    on_call: Callable[[FrameType], None], on_branch: Callable[[FrameType, list[Read]], None]
+    on_call: Callable[[FrameType], None], on_branch: Callable[[FrameType, Branch], None]
 ) -> Iterator[None]:
     """Reports each function of the user's that is entered, and each branch in it. One thread."""
+    rounds: Counter[tuple[CodeType, int]] = Counter()
 
     def in_frame(frame: FrameType, event: str, _: Any) -> Any:
-        if (
-            event == "opcode"
-            and (reads := _conditions(frame.f_code).get(frame.f_lasti)) is not None
-        ):
-            on_branch(frame, reads)
+        if event == "opcode" and (branch := _branches(frame.f_code).get(frame.f_lasti)):
+            rounds[frame.f_code, frame.f_lasti] += 1
+            if rounds[frame.f_code, frame.f_lasti] > _MOST_ROUNDS:
+                raise TraceError("a loop does not end")
+            on_branch(frame, branch)
         return in_frame
 
     def at_call(frame: FrameType, *_: Any) -> Any:
@@ -77,5 +96,7 @@ def watch(
     sys.settrace(at_call)
     try:
         yield
+        if sys.gettrace() is not at_call:  # Python drops it at an error, which a forward may catch
+            raise TraceError("it got out of sight")
     finally:
         sys.settrace(previous)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 # An attribute may lead to a whole trainer or data set, so copying stops this far from a module.
 _DEPTH = 4
@@ -91,6 +91,33 @@ class StandIns:
         new = types.FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
         new.__kwdefaults__ = value.__kwdefaults__
         return new
+
+
+class SharedContainers:
+    """The lists and dicts in globals and classes that the traced code names. They have no copies."""
+
+    def __init__(self) -> None:
+        self._before: dict[int, tuple[Any, Any]] = {}
+
+    def note(self, frame: types.FrameType, modules: list[nn.Module]) -> None:
+        for name in frame.f_code.co_names:
+            in_classes = (getattr(type(module), name, None) for module in modules)
+            for value in (frame.f_globals.get(name), *in_classes):
+                if isinstance(value, list | deque | dict) and id(value) not in self._before:
+                    self._before[id(value)] = (value, copy.copy(value))
+
+    def take_out_traced_values(self) -> None:
+        for now, before in self._before.values():
+            if _holds_traced_value(now):
+                now.clear()
+                (now.update if isinstance(now, dict) else now.extend)(before)
+
+
+def _holds_traced_value(value: Any, depth: int = 2) -> bool:
+    if depth > 0 and isinstance(value, list | deque | dict | tuple):
+        items = [*value, *value.values()] if isinstance(value, dict) else value
+        return any(_holds_traced_value(item, depth - 1) for item in items)
+    return isinstance(value, fx.Proxy)
 
 
 class _GlobalState:

@@ -21,8 +21,8 @@ from .._fusion import CanWait
 from .._fusion.placeholder import autograd_state
 from .._fusion.sites import BranchGuard, Path, branch_key, current_stack
 from .._patterns import IN_PLACE_OPERATORS, step_of
-from .branches import Read, is_users, watch
-from .stand_in import StandIns
+from .branches import Branch, Read, is_users, watch
+from .stand_in import SharedContainers, StandIns
 
 _MOST_PATHS = 64
 _MOST_BRANCHES_ON_A_PATH = 256
@@ -64,6 +64,7 @@ class _Value(fx.Proxy):
         return _Attribute(self, name)
 
     def __index__(self) -> int:
+        self.tracer.has_guessed = True  # type: ignore[attr-defined]
         return 2
 
     __len__ = __index__
@@ -97,13 +98,16 @@ class Trace(GraphAppendingTracer):
         self.branch_points: list[object] = []
         self.events: list[nn.Module | BranchGuard | str] = []
         self.layer_calls: list[fx.Node] = []
+        self.has_guessed = False  # a number or a length, which a loop may go by
         self.failure: str | None = None
         self.refuses_input = False  # the path ends at the forward's own `raise` or `assert`
         self.paths: dict[nn.Module, Path] = {}
         self.originals: dict[nn.Module, nn.Module] = {}
         self._enclosing: list[nn.Module] = []
         self._waiting: dict[fx.Node, weakref.ref[fx.Proxy]] = {}
-        self._defaults: dict[str, object] = {}
+        self._optional: dict[str, tuple[object, object]] = {}  # each default, and what was passed
+        self._tested: set[str | None] = set()
+        self._shared = SharedContainers()
 
         self._stand_ins = StandIns(self._unknown)
         self.copy = self._stand_ins.of(owner)
@@ -135,16 +139,18 @@ class Trace(GraphAppendingTracer):
             self.refuses_input = _is_deliberate(error)
             # The traceback keeps alive the locals that the rest of the forward could use.
             self.still_referenced = set(self._waiting)
+        finally:
+            self._shared.take_out_traced_values()
 
     def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
         positional, keywords = [], {}
         for name, parameter in inspect.signature(self.copy.forward).parameters.items():
             if parameter.kind == parameter.VAR_KEYWORD:
                 continue
-            if parameter.default is parameter.empty or self._choose(name):
-                value = self._unknown()
-            else:
-                value = self._defaults[name] = parameter.default
+            is_given = parameter.default is parameter.empty or self._choose(name)
+            value = self._unknown() if is_given else parameter.default
+            if parameter.default is not parameter.empty:
+                self._optional[name] = (parameter.default, value)
             if parameter.kind == parameter.KEYWORD_ONLY:
                 keywords[name] = value
             else:
@@ -166,17 +172,19 @@ class Trace(GraphAppendingTracer):
         modules = [value for value in frame.f_locals.values() if isinstance(value, nn.Module)]
         if any(id(module) in self._stand_ins.copies for module in modules):
             raise TraceError("it reaches the model through a global")
+        self._shared.note(frame, modules)
         name = frame.f_code.co_name
         is_method = any(hasattr(type(module), name) for module in modules)
         if self._waiting and not is_method and frame.f_back and is_users(frame.f_back):
             self.events.append(f"a call of {name}, which could be replaced,")
 
-    def _on_branch(self, frame: FrameType, reads: list[Read]) -> None:
-        for name, attributes in reads if self._waiting else ():
+    def _on_branch(self, frame: FrameType, branch: Branch) -> None:
+        if self._waiting and branch.is_loop and self.has_guessed:
+            self.events.append(f"a loop in {frame.f_code.co_name} of unknown length")
+        for name, attributes in branch.reads if self._waiting else ():
             value = frame.f_locals.get(name, ...) if name else ...
-            is_argument = len(self._enclosing) == 1 and self._defaults.get(str(name), self) is value
-            if isinstance(value, fx.Proxy) or is_argument:
-                continue  # both sides get traced
+            if self._takes_both_sides(branch, (name, attributes), value):
+                continue
             if isinstance(value, nn.Module) and value in self.paths:
                 original = self.originals[value]
                 key = branch_key(value if attributes == ("training",) else original, attributes)
@@ -184,6 +192,15 @@ class Trace(GraphAppendingTracer):
                     self.events.append((self.paths[value], attributes, key))
                     continue
             self.events.append(f"a branch in {frame.f_code.co_name} that tracing cannot follow")
+
+    def _takes_both_sides(self, branch: Branch, read: Read, value: object) -> bool:
+        name, attributes = read
+        default, passed = self._optional.get(str(name), (..., self))
+        if passed is not value or len(self._enclosing) > 1:
+            return isinstance(value, fx.Proxy) and not branch.by_identity
+        self._tested.add(name)  # they are given one at a time
+        is_answered = branch.of_none and default is None and not attributes
+        return len(self._tested) == 1 and (is_answered or not branch.by_identity)
 
     def create_proxy(  # type: ignore[override]
         self, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **options: Any
@@ -210,9 +227,11 @@ class Trace(GraphAppendingTracer):
 
     def to_bool(self, value: fx.Proxy) -> bool:
         frame = sys._getframe(2)
-        return self._choose((self.paths.get(self._enclosing[-1]), frame.f_code, frame.f_lasti))
+        place = (self.paths.get(self._enclosing[-1]), frame.f_code, frame.f_lasti)
+        return self._choose((*place, *self.choices[: len(self._optional)]))
 
     def iter(self, value: Any) -> Iterator[fx.Proxy]:
+        self.has_guessed = True
         # Two rounds show what one round of a loop hands to the next.
         return (value[index] for index in range(2))
 

@@ -87,7 +87,8 @@ class BatchNormBase(CanWait, _compat.NormBase):
         if not of_batch:
             tracking = Tracking(mean, variance)
         elif training and self.track_running_stats:
-            momentum = self.momentum
+            # With no counter to average by, torch's layers stand still.
+            momentum = 0.0 if self.momentum is None and batches is None else self.momentum
             skipped = self._skipped_batches(x, mean) if momentum is None else None
             biased = self._biased_running_var
             tracking = Tracking(mean, variance, batches, momentum, True, biased, skipped)

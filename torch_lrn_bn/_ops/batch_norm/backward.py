@@ -42,17 +42,17 @@ def save(
         ctx.save_for_backward(x, scale, offset, mean, variance, side_input, y)
     ctx.batch_norm = (settings, is_training, wanted)
     if needs_x and _memory.is_saving():
-        _offer_recipe(ctx, call, settings)
+        _offer_recipe(ctx, call, settings, recomputes_z)
 
 
-def _offer_recipe(ctx: Any, call: Saved, settings: Settings) -> None:
+def _offer_recipe(ctx: Any, call: Saved, settings: Settings, saves_side_input: bool) -> None:
     x, *vectors, side_input, y = call
     scale, offset, mean, variance = (v if v is None else v.detach().clone() for v in vectors)
 
     def compute(x: Tensor, side_input: Tensor | None = None) -> Tensor:
         return call_native(_output, x, scale, offset, side_input, *settings, mean, variance)
 
-    _memory.offer_recipe(ctx, y, compute, x, side_input)
+    _memory.offer_recipe(ctx, y, compute, x, side_input, saves_side_input)
 
 
 def saved_by(ctx: Any, settings: Settings) -> Saved:

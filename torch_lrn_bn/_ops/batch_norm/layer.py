@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._activations import NO_ACTIVATION, RELU
+from ..._activations import LEAKY_RELU, NO_ACTIVATION, RELU
 from ..._compat import is_exporting
 from ..._patterns import Step
 from ..dispatch import (
@@ -169,12 +169,15 @@ def check_before_waiting(call: LayerCall) -> None:
         _in_one_op(call._replace(tracking=UNTRACKED) if of_batch else call)
 
 
-def keeps_output(call: LayerCall, side_input: Tensor | None, activation: int) -> bool:
-    """Where a model's own ReLU has been fused, which would have kept its output anyway."""
+def keeps_output(call: LayerCall, side_input: Tensor | None, step: Step | None) -> bool:
+    """Where a model's own activation has been fused that would have kept its output anyway."""
+    if step is None:
+        return False
     is_frozen = not (
         call.of_batch or any(v is not None and v.requires_grad for v in (call.scale, call.offset))
     )
-    return activation == RELU and (side_input is not None or is_frozen)
+    leaks_in_place = step.activation == LEAKY_RELU and step.in_place and step.negative_slope >= 0
+    return (step.activation == RELU or leaks_in_place) and (side_input is not None or is_frozen)
 
 
 def with_tail(
@@ -189,10 +192,10 @@ def with_tail(
         settings = Settings(
             settings.epsilon, settings.channel_dim, step.activation, step.negative_slope
         )
-    if settings.activation not in (NO_ACTIVATION, RELU) and torch.is_grad_enabled():
+    by_y = keeps_output(call, side_input, step)
+    if settings.activation not in (NO_ACTIVATION, RELU) and not by_y and torch.is_grad_enabled():
         x = x if original_keeps_input else x.clone()
         side_input = side_input if side_input is None else side_input.clone()
-    by_y = keeps_output(call, side_input, settings.activation)
     return LayerCall(x, scale, offset, side_input, settings, of_batch, tracking, by_y, peers)
 
 
