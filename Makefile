@@ -96,8 +96,9 @@ survey: vision-environment ## Take public architectures through convert and the 
 check-torchvision: vision-environment ## The same for torchvision's alone
 	$(VENV)-vision/bin/python -m pytest -q -s tests/convert/check_architectures.py -k torchvision $(ARGS)
 
+# KINETO_LOG_LEVEL keeps the log of the profiler, which measures the peaks, out of the tables.
 bench-models: vision-environment ## Time whole models, and measure their memory
-	$(BENCH_SETTINGS) $(VENV)-vision/bin/python -m benchmarks $(or $(ARGS),models)
+	$(BENCH_SETTINGS) KINETO_LOG_LEVEL=6 $(VENV)-vision/bin/python -m benchmarks $(or $(ARGS),models)
 
 record: ## Record TensorFlow's and Keras's results again, for the tests
 	$(MAKE) VENV=$(VENV)-record $(VENV)-record/.group-record

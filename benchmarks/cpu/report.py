@@ -35,7 +35,7 @@ def ratios(times: Times) -> dict[str, float]:
 
 def print_row(*cells: str) -> None:
     print(
-        f"| {cells[0]:<38} | " + " | ".join(f"{cell:>8}" for cell in cells[1:]) + " |", flush=True
+        f"| {cells[0]:<42} | " + " | ".join(f"{cell:>8}" for cell in cells[1:]) + " |", flush=True
     )
 
 
