@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from .report import FLOOR, OPS, OURS, Times
 
-# oneDNN, the strongest peer, has tuned kernels for every such input.
+# The layout and dtype in which oneDNN, the strongest peer, does best.
 DRAWN = "float32 channels_last"
 
 
