@@ -39,24 +39,22 @@ def draw_memory(
     models: Mapping[str, Mapping[str, tuple[float, float]]], caption: str, path: Path
 ) -> None:
     """Each contender's point is its time and its peak, as shares of torch.nn's."""
-    figure = Figure(figsize=(8, 4.6), layout="constrained")
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
     axes = figure.add_subplot()
     axes.plot(1, 1, "ks", label="torch.nn")
-    styles = {"checkpoint": ("^", "#c8702a"), "save_memory": ("o", "#1f6fb2")}
-    for contender, (marker, color) in styles.items():
-        points = {model: row[contender] for model, row in models.items()}
-        axes.plot(*zip(*points.values(), strict=True), marker, color=color, label=contender)
-        for model, point in points.items():
-            axes.annotate(
-                model, point, (6, -3), textcoords="offset points", fontsize="small", color=color
-            )
+    markers = {"save_memory": "o", "checkpoint": "^"}
+    for contender, marker in markers.items():
+        axes.plot([], [], marker, color="black", label=contender)
+    for model, row in models.items():
+        (line,) = axes.plot(*zip(*(row[name] for name in markers), strict=True), lw=1, label=model)
+        for contender, marker in markers.items():
+            axes.plot(*row[contender], marker, color=line.get_color(), markersize=8)
     axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
     axes.set(
         xlabel="time of a step / torch.nn's", ylabel="peak memory / torch.nn's", ylim=(0, 1.05)
     )
-    axes.margins(x=0.18)
     axes.set_title("Lower and further left is better", loc="left", fontweight="bold")
-    axes.legend(frameon=False, loc="upper right")
+    axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel(caption, fontsize="x-small", color="#555555")
     figure.savefig(path, dpi=130)
