@@ -1,5 +1,6 @@
 """Finds norm [+ add] [+ activation] in an fx graph, for `convert` and the backends alike."""
 
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -82,8 +83,13 @@ def step_of_module(module: nn.Module) -> Step | None:
         return _IDENTITY
     if (spelling := _MODULES.get(type(module))) is None:
         return None
-    options = {name: getattr(module, name) for name in spelling.parameters}
-    return classify(spelling.function, (None,), options)
+    return _step_of_call(spelling.function, *[getattr(module, n) for n in spelling.parameters])
+
+
+# A layer with a handler asks at every call.
+@functools.lru_cache(typed=True)
+def _step_of_call(function: Any, *options: Any) -> Step | None:
+    return classify(function, (None, *options), {})
 
 
 def function_of(node: fx.Node) -> Any:

@@ -46,8 +46,8 @@ def _against_peers(
         layers[COMPILED] = workloads.compiled(stock())
     operands = workloads.Operands(case)
     steps = {OPS: workloads.ops_alone(work, operands)}
-    if peers.onednn and (step := peers.onednn.step(work, operands)):
-        workloads.check_agreement(step, steps[OPS])
+    step = peers.onednn.step(work, operands) if peers.onednn else None
+    if step and workloads.agrees(step, steps[OPS]):
         steps[ONEDNN] = step
     timers = _training_timers(case, layers) | _timers(steps)
     return str(case), timers | (peers.tensorflow.timers(work, case) if peers.tensorflow else {})

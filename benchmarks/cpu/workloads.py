@@ -1,5 +1,6 @@
 """The tensors and layers that are timed."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -94,13 +95,18 @@ def ops_alone(work: str, operands: Operands) -> Step:
     return torch.inference_mode()(lrn if work == "lrn" else batch_norm)
 
 
-def check_agreement(peer: Step, ours: Step) -> None:
-    """In the mean, as a value at ReLU's kink may fall on either side."""
+def agrees(peer: Step, ours: Step) -> bool:
+    """In the mean, as a value at ReLU's kink may fall on either side.
+
+    oneDNN does not on channels of over a million values, whose float32 sums lose digits.
+    """
     results: Any = peer(), ours()
     for actual, expected in zip(*results, strict=True):
         error = (actual - expected).abs().mean(dtype=torch.float64) / expected.abs().float().mean()
         if not error < max(1e-4, torch.finfo(expected.dtype).eps):
-            raise RuntimeError(f"a peer's result differs from ours by {error:.1e} in the mean")
+            print(f"A peer is left out of the next row: it is off by {error:.1e}", file=sys.stderr)
+            return False
+    return True
 
 
 def inference(layer: nn.Module, x: Tensor) -> Step:

@@ -115,3 +115,26 @@ def test_another_librarys_converter_cannot_drop_an_activation(frozen):
         model.add_module("0", theirs)
     assert model[0].activation == "relu"
     model.add_module("0", nn.BatchNorm2d(4))  # a new layer is no copy
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference_matches_the_original_in_values_and_layout(family, mode):
+    original, converted = (m.eval() for m in pair(nn.Sequential(conv(), FAMILIES[family][0]())))
+    for x in batch(), batch().contiguous(memory_format=torch.channels_last), batch().mT:
+        with mode():
+            torch.testing.assert_close(converted(x), original(x), check_stride=True)
+
+
+@torch.no_grad()
+def test_inference_follows_changes_to_the_activation():
+    models, x = [model.eval() for model in pair(NormAct(nn.LeakyReLU(0.1)))], batch()
+    for change in (
+        lambda model: None,
+        lambda model: setattr(model.act, "negative_slope", 0.3),
+        lambda model: model.act.register_forward_hook(lambda _, args, y: y + 1),
+        lambda model: setattr(model, "act", nn.Tanh()),
+    ):
+        for model in models:
+            change(model)
+        torch.testing.assert_close(*(model(x) for model in models))

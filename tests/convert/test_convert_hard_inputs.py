@@ -382,7 +382,7 @@ def test_small_tensors_are_not_fused_in_inference():
     model = convert(nn.Sequential(norm(), nn.ReLU())).double().eval()
     with torch.no_grad():
         assert fused_calls(model, batch()) == []
-        assert fused_calls(model, batch((8, CHANNELS, 128, 128))) == ["relu"]
+        assert fused_calls(model, batch((2, CHANNELS, 512, 512))) == ["relu"]
 
 
 def test_without_a_torch_internal_it_warns_and_runs_unfused(monkeypatch):

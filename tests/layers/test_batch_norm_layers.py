@@ -185,3 +185,19 @@ def test_a_forward_pass_is_one_native_call(training, mode):
     allocations = 1 if mode is torch.inference_mode and not training else 3
     assert len([name for name in calls if name != "aten::empty_strided"]) == 1
     assert calls.count("aten::empty_strided") <= allocations
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "leaky_relu", "silu"])
+@pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_inference_has_the_same_bits_with_and_without_grad_mode(activation, data_format, dtype):
+    options = {"data_format": data_format, "activation": activation, "negative_slope": 0.2}
+    layer = nn.FusedBatchNorm(5, eps=0.1, **options).eval()
+    for vector in layer.weight, layer.bias, layer.running_mean, layer.running_var:
+        torch.nn.init.uniform_(vector, 0.5, 2)
+    x, side_input = torch.randn(2, 3, 5, 4, 5).to(dtype)
+    for inputs in (x,), (x, side_input), (x, side_input.float()):
+        with torch.autocast("cpu"):
+            expected = layer(*inputs)
+            with torch.no_grad():
+                torch.testing.assert_close(layer(*inputs), expected, rtol=0, atol=0)

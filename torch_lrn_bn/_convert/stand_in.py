@@ -94,7 +94,7 @@ class StandIns:
 
 
 class SharedContainers:
-    """The lists and dicts in globals and classes that the traced code names. They have no copies."""
+    """The global and class-level lists and dicts that traced code names. They have no copies."""
 
     def __init__(self) -> None:
         self._before: dict[int, tuple[Any, Any]] = {}

@@ -21,7 +21,7 @@ from .placeholder import wait_for_activation
 from .sites import Site, meets_another_norm, running_site, site_obstacle
 
 # In inference, waiting costs more than a pass over fewer elements than this.
-_FEWEST_ELEMENTS = 1 << 18
+FEWEST_ELEMENTS = 1 << 21
 _FORMAT_1_HOOK_ID = -0x4C524E
 
 # A checkpoint's second run must save what its first did, whatever has changed since.
@@ -51,7 +51,7 @@ class CanWait(nn.Module):
 def _is_worth_waiting(call: batch_norm.LayerCall) -> bool:
     if not isinstance(call.x, Tensor) or call.side_input is not None or call.settings.activation:
         return False
-    return call.of_batch or batch_norm.records_gradient(call) or call.x.numel() >= _FEWEST_ELEMENTS
+    return call.of_batch or batch_norm.records_gradient(call) or call.x.numel() >= FEWEST_ELEMENTS
 
 
 def _may_wait(layer: CanWait, call: batch_norm.LayerCall) -> bool:

@@ -13,17 +13,19 @@ from .. import _compat
 from .._activations import DEFAULT_SLOPE, NO_ACTIVATION
 from .._arguments import channel_dim_of, promote_under_autocast
 from .._compat import buffers_of, parameters_of
-from .._fusion import CanWait
+from .._fusion import FEWEST_ELEMENTS, CanWait
 from .._ops.batch_norm.arguments import UNTRACKED, Settings, Tracking
 from .._ops.batch_norm.layer import LayerCall
 from .._ops.batch_norm.op import masks_by_y
 from .._ops.batch_norm.sync import Peers
-from .._ops.dispatch import is_plain_eager
+from .._ops.dispatch import call_native, is_plain_eager, ops
 from ._fx import record_as_leaf, refuse_scripting
 
 _Self = TypeVar("_Self", bound="BatchNormBase")
+_Vectors = tuple[Tensor, Tensor | None, Tensor, Tensor]
 _STATISTICS = ("running_mean", "running_var")
 _NARROW = (torch.float16, torch.bfloat16)
+_output_op = ops._fused_batch_norm_output.default
 _get_parameters = itemgetter("weight", "bias")
 _get_buffers = itemgetter(*_STATISTICS, "num_batches_tracked")
 
@@ -54,6 +56,35 @@ class BatchNormBase(CanWait, _compat.NormBase):
         if isinstance(input, Proxy) and (node := record_as_leaf(self, input)) is not None:
             return node
         return self._run_or_wait(self._call(input))
+
+    def _inference_vectors(self, x: Tensor, side_input: Tensor | None = None) -> _Vectors | None:
+        """What `_infer` needs, where it would do all that `_call` and `_run_or_wait` do."""
+        if self.training or torch.is_grad_enabled():
+            return None
+        weight, bias, mean, variance, _ = self._tensors()
+        is_plain = (
+            is_plain_eager((x, weight, bias, side_input))
+            and type(x) is Tensor
+            and not (weight is None or mean is None or variance is None)
+            and (side_input is None or (type(side_input) is Tensor and side_input.dtype == x.dtype))
+            and not (self._fusion_plan and x.numel() >= FEWEST_ELEMENTS)
+            and self.eps > 0
+        )
+        return (weight, bias, mean, variance) if is_plain else None
+
+    def _infer(
+        self,
+        x: Tensor,
+        vectors: _Vectors,
+        side_input: Tensor | None = None,
+        activation: int = NO_ACTIVATION,
+        negative_slope: float = DEFAULT_SLOPE,
+    ) -> Tensor:
+        """A short cut: between convolutions, Python runs from cold caches and slows batch 1."""
+        self._check_input_dim(x)
+        weight, bias, mean, variance = vectors
+        settings = (self.eps, channel_dim_of(self.data_format), activation, negative_slope)
+        return call_native(_output_op, x, weight, bias, side_input, *settings, mean, variance)
 
     def _call(
         self,
