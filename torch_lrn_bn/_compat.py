@@ -106,11 +106,13 @@ def base_of(tensor: Tensor) -> Tensor:
 
 is_jit_tracing = _find("torch._C:_is_tracing") or (lambda: False)  # gone with TorchScript
 _frame_callback = _for_fusion("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
+_DYNAMO_MISREADS_EXPORT = torch.__version__ < "2.13"  # as true under torch.compile too
 
 
 def is_exporting() -> bool:
-    # The public function also holds under torch.compile in torch 2.10.
-    return torch.compiler._is_exporting_flag
+    if _DYNAMO_MISREADS_EXPORT:
+        return torch.compiler._is_exporting_flag
+    return torch.compiler.is_exporting()
 
 
 def is_exporting_to_onnx() -> bool:
