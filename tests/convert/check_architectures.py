@@ -98,6 +98,7 @@ def test_both_routes_match_the_original_in_float64(name):
         stock, model = copy.deepcopy(original), copy.deepcopy(original)
         call = route(model)
         for training in (False, True):
+            torch.compiler.reset()  # Dynamo gives up on YOLO in eval, and would stay so
             results = (step(m.train(training), c, x) for m, c in ((model, call), (stock, stock)))
             assert_close_in_norm(*results)
         state = copy.deepcopy(model.state_dict())
@@ -106,7 +107,7 @@ def test_both_routes_match_the_original_in_float64(name):
         torch.testing.assert_close(step(model, call, x, tlb.save_memory), plain, rtol=0, atol=0)
         if call is model:
             with FusedCalls() as calls:
-                pickle.loads(pickle.dumps(model))(x)
+                pickle.loads(pickle.dumps(model))(x.clone().requires_grad_())
             patterns = calls.patterns
             assert repr(tlb.revert(model)) == repr(original)
         else:

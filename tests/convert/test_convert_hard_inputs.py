@@ -406,3 +406,42 @@ def test_a_fused_forward_leaves_no_cycle():
     gc.collect()
     model(x).sum().backward()
     assert gc.collect() == 0
+
+
+class UnpacksAShape(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bn, self.act = norm(), nn.ReLU()
+
+    def forward(self, x):
+        height, width = x.shape[-2:]
+        x = self.bn(x * height * width)
+        if self.act is not None:
+            x = self.act(x)
+        return x
+
+
+def test_the_plan_does_not_wait_for_the_garbage_collector():
+    gc.disable()
+    try:
+        original, converted = pair(UnpacksAShape())
+    finally:
+        gc.enable()
+    assert fused_calls(converted, batch()) == ["relu"]
+    assert_same(original, converted)
+
+
+class Imports(nn.Sequential):
+    def forward(self, x):
+        import first_imported_by_a_forward  # noqa: F401
+
+        return self[0](x).relu()
+
+
+def test_an_import_inside_a_forward_runs_whole_and_once(tmp_path, monkeypatch, capsys):
+    source = "print('begun')\nfor _ in range(10_000):\n    pass\nprint('ended')"
+    (tmp_path / "first_imported_by_a_forward.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    converted = pair(Imports(norm()))[1]
+    assert capsys.readouterr().out.split() == ["begun", "ended"]
+    assert fused_calls(converted, batch()) == ["relu"]

@@ -75,6 +75,7 @@ def watch(
 ) -> Iterator[None]:
     """Reports each function of the user's that is entered, and each branch in it. One thread."""
     rounds: Counter[tuple[CodeType, int]] = Counter()
+    importing = False
 
     def in_frame(frame: FrameType, event: str, _: Any) -> Any:
         if event == "opcode" and (branch := _branches(frame.f_code).get(frame.f_lasti)):
@@ -84,8 +85,18 @@ def watch(
             on_branch(frame, branch)
         return in_frame
 
+    def in_import(frame: FrameType, event: str, _: Any) -> Any:
+        nonlocal importing
+        importing = event != "return"
+        return in_import
+
     def at_call(frame: FrameType, *_: Any) -> Any:
-        if not is_users(frame):
+        nonlocal importing
+        # An error raised from here would leave a package half imported, for the whole process.
+        if not importing and frame.f_globals.get("__name__") == "importlib._bootstrap":
+            importing = True
+            return in_import
+        if importing or not is_users(frame):
             return None
         on_call(frame)
         frame.f_trace, frame.f_trace_opcodes = in_frame, True

@@ -69,6 +69,14 @@ class _Value(fx.Proxy):
 
     __len__ = __index__
 
+    def __iter__(self) -> Iterator[fx.Proxy]:
+        # The base's leaves its frame in a cycle, and the forward's values then look stored.
+        caller = sys._getframe(1)
+        opcode, count = caller.f_code.co_code[caller.f_lasti : caller.f_lasti + 2]
+        if dis.opname[opcode] == "UNPACK_SEQUENCE":
+            return (self[index] for index in range(count))  # type: ignore[index]
+        return self.tracer.iter(self)
+
 
 class _Attribute(Attribute, _Value):
     pass
