@@ -12,7 +12,7 @@ from ..checks import Checks
 from ..dispatch import call_below_autograd, ops, register_fake, register_vmap
 from ..function import Gradients, OpFunction, kernel_of, needs_derivative, register
 from . import backward
-from .arguments import Arguments
+from .arguments import Arguments, Settings
 from .mapping import map_as_channels
 from .terms import Terms, attach_statistics, channel_sum
 
@@ -73,7 +73,9 @@ class FusedBatchNormFunction(OpFunction):
         wanted += (of_statistics, of_statistics)
         call = (a.x, a.scale, a.offset, mean, variance, a.side_input, y)
         by_y = masks_by_y(a.activation, a.side_input)
-        backward.save(ctx, call, a.settings, a.is_training, wanted, by_y)
+        # Not `a.settings`: torch 2.10's Dynamo cannot follow a named tuple's property.
+        settings = Settings(a.epsilon, a.channel_dim, a.activation, a.negative_slope)
+        backward.save(ctx, call, settings, a.is_training, wanted, by_y)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor | None, *_: None) -> Gradients:
