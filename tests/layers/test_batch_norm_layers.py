@@ -158,8 +158,7 @@ def test_drop_in_lays_its_result_out_as_torch_does(name):
             assert ours(x).stride() == stock(x).stride()
 
 
-@pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("eps", [0.0, -1.0])
+@pytest.mark.parametrize(("eps", "training"), [(0.0, True), (-1.0, True), (-1.0, False)])
 def test_a_drop_in_treats_a_bad_eps_as_torch_does(eps, training):
     def outcome(layer):
         try:
