@@ -135,7 +135,10 @@ def generate(seed):
     exec(compile(source, f"<program {seed}>", "exec"), namespace)
     torch.manual_seed(seed)
     model = type("Generated", (Program,), {"forward": namespace["forward"], "source": source})()
-    return randomized(model)
+    randomized(model)
+    # At 0, a constant channel would sit on ReLU's kink, where torch's rounding picks the side.
+    nn.init.constant_(model.block[0].bias, 0.1)
+    return model
 
 
 def step(model, call, x, mode, extra):

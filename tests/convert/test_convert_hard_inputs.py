@@ -271,7 +271,7 @@ def test_after_an_interrupt_a_layer_alone_computes_at_its_call():
 
 
 def test_two_threads_convert_and_a_third_sees_torch_as_it_was():
-    before, inside, resume = dict(vars(nn.Module)), threading.Barrier(3), threading.Barrier(3)
+    before, inside, resume = dict(vars(nn.Module)), threading.Barrier(2), threading.Barrier(2)
 
     class Pausing(networks.ConvUnit):
         def forward(self, x):
@@ -285,12 +285,14 @@ def test_two_threads_convert_and_a_third_sees_torch_as_it_was():
     waiting, filters = set(threads), list(warnings.filters)
     for thread in threads:
         thread.start()
-    inside.wait(60)
-    meanwhile = dict(vars(nn.Module)), type(nn.Linear(2, 2)(torch.ones(2)))
-    resume.wait(60)
+    meanwhile = []
+    for _ in threads:  # they take turns
+        inside.wait(60)
+        meanwhile.append((dict(vars(nn.Module)), type(Pausing(nn.ReLU())(batch().float()))))
+        resume.wait(60)
     for thread in threads:
         thread.join()
-    assert meanwhile == (before, torch.Tensor)
+    assert meanwhile == [(before, torch.Tensor)] * 2
     assert (dict(vars(nn.Module)), warnings.filters) == (before, filters)
     assert [conversion_report(model).fused for model in models] == [["norm"]] * 2
 

@@ -39,7 +39,7 @@ def analyze(model: nn.Module) -> Analysis:
     analysis = Analysis()
     # Layers that the modules traced so far have neither fused nor ruled out.
     undecided: set[nn.Module] = {layer for layer in model.modules() if can_wait(layer)}
-    with global_state_kept:
+    with global_state_kept():
         for owner in _children_first(model, set()):
             if is_traceable(owner) and any(can_wait(module) for module in owner.modules()):
                 _analyze_owner(owner, undecided, analysis)

@@ -10,7 +10,7 @@ import threading
 import types
 import warnings
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -120,33 +120,19 @@ def _holds_traced_value(value: Any, depth: int = 2) -> bool:
     return isinstance(value, fx.Proxy)
 
 
-class _GlobalState:
-    """Restores the global generators, and silences what a forward says about traced values.
-
-    Those belong to the process, so the first thread to enter saves them and the last restores them.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._saved = threading.Lock(), 0, contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users > 1:
-                return
-            self._saved.callback(random.setstate, random.getstate())
-            if numpy_random := sys.modules.get("numpy.random"):
-                self._saved.callback(numpy_random.set_state, numpy_random.get_state())
-            gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-            self._saved.enter_context(torch.random.fork_rng(gpus))
-            self._saved.enter_context(warnings.catch_warnings())
-            warnings.simplefilter("ignore")
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                self._saved.close()
+# One thread traces at a time: that state is the process's, and Python 3.12.1 crashes otherwise.
+_tracing = threading.RLock()
 
 
-global_state_kept = _GlobalState()
+@contextlib.contextmanager
+def global_state_kept() -> Iterator[None]:
+    """Restores the global generators, and silences what a forward says about traced values."""
+    with _tracing, contextlib.ExitStack() as saved:
+        saved.callback(random.setstate, random.getstate())
+        if numpy_random := sys.modules.get("numpy.random"):
+            saved.callback(numpy_random.set_state, numpy_random.get_state())
+        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+        saved.enter_context(torch.random.fork_rng(gpus))
+        saved.enter_context(warnings.catch_warnings())
+        warnings.simplefilter("ignore")
+        yield
