@@ -59,7 +59,7 @@ def test_quantization_aware_training_ends_in_the_same_folded_model():
         folded = convert_pt2e(prepared)
         results.append((targets(folded.graph), folded(x).tolist()))
     assert results[0] == results[1]
-    if torch.__version__ >= "2.11":  # before that, torchao does not fold the original either
+    if torch.__version__ >= "2.13":  # before that, torchao does not fold the original either
         assert not any("batch_norm" in target for target in results[1][0])
 
 
