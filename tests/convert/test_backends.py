@@ -199,6 +199,25 @@ def test_inductor_gets_the_rest_and_in_eval_everything_that_folds():
     assert all("Inductor" in row.reason for row in evaluation)
 
 
+@pytest.mark.parametrize(
+    ("training", "given", "expected"),
+    [(True, {}, False), (True, {"layout_optimization": True}, True), (False, {}, None)],
+)
+def test_inductor_keeps_the_layout_of_a_cpu_model_in_training(
+    monkeypatch, training, given, expected
+):
+    seen = []
+
+    def compile_with_inductor(module, inputs, mode, options):
+        seen.append((options or {}).get("layout_optimization"))
+        return module.forward
+
+    monkeypatch.setattr(tlb._compat, "compile_with_inductor", compile_with_inductor)
+    model = networks.Residual(project=True).double().train(training)
+    torch.compile(model, backend=INDUCTOR, options=given)(batch())
+    assert seen == [expected]
+
+
 def test_it_needs_no_import_and_no_compiler(tmp_path):
     program = (
         "import sys, torch\n"

@@ -6,7 +6,8 @@ Dynamo's guards vouch for the graph, so the model needs no change and no watchin
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 from torch.utils.checkpoint import checkpoint
 
 from .. import _compat
@@ -50,13 +51,16 @@ def _eager_checkpoint(body: fx.GraphModule) -> Callable[..., Any]:
     return eager_checkpoint
 
 
-def _rewrite(module: fx.GraphModule, for_inductor: bool) -> None:
+def _rewrite(module: fx.GraphModule, for_inductor: bool) -> bool:
+    """Returns whether any layer runs on this package's ops."""
+    in_checkpoints = False
     for node, body in _checkpoints(module):
         if not for_inductor:
             node.target = _eager_checkpoint(body)
-        _rewrite(body, for_inductor)
-    record(Rewriter(module.graph, for_inductor).run())
+        in_checkpoints |= _rewrite(body, for_inductor)
+    record(reports := Rewriter(module.graph, for_inductor).run())
     module.recompile()
+    return in_checkpoints or any(report.converted for report in reports)
 
 
 def without_codegen(module: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -72,7 +76,10 @@ def with_inductor(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """The backend "torch_lrn_bn_inductor"."""
-    _rewrite(module, for_inductor=True)
+    is_on_cpu = all(value.is_cpu for value in example_inputs if isinstance(value, Tensor))
+    if _rewrite(module, for_inductor=True) and is_on_cpu and torch.is_grad_enabled():
+        # Inductor's move to channels last adds transposes to backward, which our ops cannot absorb.
+        options = {"layout_optimization": False} | (options or {})
     # Or Inductor copies each convolution's channels-last result back to the traced layout.
     _compat.let_inductor_choose_layouts(
         [getattr(ops, name).default for name in _compat.native_op_names()]
