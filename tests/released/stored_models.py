@@ -44,7 +44,51 @@ def converted():
     return torch_lrn_bn.convert(nn.Sequential(*stem, Residual()))
 
 
-MODELS = {"layers": Layers, "converted": converted}
+class NormAct(nn.BatchNorm2d):
+    def __init__(self, activation):
+        super().__init__(4)
+        self.act = activation
+
+    def forward(self, x):
+        return self.act(super().forward(x))
+
+
+class Frozen(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("weight", "bias", "running_mean", "running_var"):
+            self.register_buffer(name, torch.rand(4) + 0.5)
+
+    def forward(self, x):
+        scale = self.weight * (self.running_var + 1e-3).rsqrt()
+        return x * scale[:, None, None] + (self.bias - self.running_mean * scale)[:, None, None]
+
+
+torch_lrn_bn.register_handler(NormAct, torch_lrn_bn.Handler(then=("act",)))
+torch_lrn_bn.register_handler(Frozen, torch_lrn_bn.Handler(frozen=True, eps=1e-3))
+
+
+def handled():
+    synchronized = torch_lrn_bn.convert_sync_batchnorm(NormAct(nn.Hardswish()))
+    layers = NormAct(nn.SiLU()), synchronized, Frozen(), nn.LeakyReLU(0.2), NormAct(nn.Identity())
+    return torch_lrn_bn.convert(nn.Sequential(*layers, nn.GELU(), nn.GroupNorm(2, 4), nn.ReLU()))
+
+
+class Activations(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            torch_lrn_bn.nn.FusedBatchNorm(4, activation=name, negative_slope=0.3)
+            for name in ("leaky_relu", "silu", "hardswish", "gelu", "gelu_tanh")
+        )
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(layer(x), x)
+        return x
+
+
+MODELS = {"layers": Layers, "converted": converted, "handled": handled, "activations": Activations}
 
 
 def step(model, x):

@@ -1,6 +1,6 @@
 """Files that a release stored still load, and compute what they did then.
 
-format_1 was written by store.py at commit 1b1bff7, under torch 2.13.
+store.py wrote them under torch 2.13: format_1 at commit 1b1bff7, and format_2 at commit e6d4879.
 """
 
 from pathlib import Path
@@ -11,8 +11,9 @@ from stored_models import MODELS, step
 
 from torch_lrn_bn import conversion_report, revert
 
-FILES = Path(__file__).parent / "format_1"
-every_model = pytest.mark.parametrize("name", MODELS)
+FILES = Path(__file__).parent
+NAMES = ["format_1/layers", "format_1/converted", *(f"format_2/{name}" for name in MODELS)]
+every_model = pytest.mark.parametrize("name", NAMES)
 every_mode = pytest.mark.parametrize("mode", ["train", "eval"])
 
 
@@ -34,7 +35,7 @@ def test_pickle(name, mode):
 @every_model
 @every_mode
 def test_state_dict(name, mode):
-    model = MODELS[name]().double().train(mode == "train")
+    model = MODELS[Path(name).name]().double().train(mode == "train")
     model.load_state_dict(torch.load(FILES / f"{name}.state.pt"))
     assert_computes_as_stored(model, name, mode)
 
@@ -53,12 +54,22 @@ def test_trace(name, mode):
     assert_computes_as_stored(torch.jit.load(FILES / f"{name}.{mode}.trace.pt"), name, mode)
 
 
-def test_a_pickled_model_is_still_fused_and_can_be_reverted():
-    model = unpickle("converted")
-    assert conversion_report(model).fused == ["0", "3.bn"]
+@pytest.mark.parametrize(
+    ("name", "fused"),
+    [
+        ("format_1/converted", ["0", "3.bn"]),
+        ("format_2/converted", ["0", "3.bn"]),
+        ("format_2/handled", ["0", "1", "2", "4"]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:revert.. leaves")
+def test_a_pickled_model_is_still_fused_and_can_be_reverted(name, fused):
+    model = unpickle(name)
+    assert conversion_report(model).fused == fused
     with torch.profiler.profile() as profile:
-        assert_computes_as_stored(model, "converted", "train")
-    assert not {"aten::relu_", "aten::hardtanh"} & {event.name for event in profile.events()}
-    reverted = revert(unpickle("converted"))
+        assert_computes_as_stored(model, name, "train")
+    activations = {"relu_", "hardtanh", "silu", "hardswish", "leaky_relu", "gelu"}
+    assert not activations & {event.name.removeprefix("aten::") for event in profile.events()}
+    reverted = revert(unpickle(name))
     assert not any(module._forward_hooks for module in reverted.modules())
-    assert_computes_as_stored(reverted, "converted", "train")
+    assert_computes_as_stored(reverted, name, "train")
