@@ -2,7 +2,7 @@
 #include <atomic>
 #include <optional>
 
-#include "cpu/batch_norm_activation.h"
+#include "cpu/activator.h"
 
 namespace lrn_bn::cpu {
 namespace {

@@ -1,5 +1,5 @@
 // Batch norm's backward phases: gradient sums, then gradient apply.
-#include "cpu/batch_norm_activation.h"
+#include "cpu/activator.h"
 
 namespace lrn_bn::cpu {
 namespace {

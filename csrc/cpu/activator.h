@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/batch_norm_channel.h"
-#include "cpu/batch_norm_walk.h"
+#include "cpu/channel_walk.h"
 #include "cpu/simd/destination.h"
 #include "cpu/simd/math.h"
 

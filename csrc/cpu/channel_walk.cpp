@@ -1,4 +1,4 @@
-#include "cpu/batch_norm_walk.h"
+#include "cpu/channel_walk.h"
 
 namespace lrn_bn::cpu {
 namespace {
@@ -26,7 +26,7 @@ void for_streams(int64_t rows, int64_t streams, int64_t most_rows, Sweep sweep) 
 template <class F>
 void walk_planes(const Tiling& tiling, const Tile& tile, const ChannelTable<F>& table,
                  const ErasedPass<F>& pass, const SumRows* totals) {
-  alignas(64) F pending[2][kMaxPlanesInGroup * kLanes<F>];
+  alignas(64) F pending[2][kMaxPlanesInBand * kLanes<F>];
   const Extent& extent = tiling.extent();
   const int64_t length = tile.inner.size(), planes = tile.channels.size();
   Block<F> block{};

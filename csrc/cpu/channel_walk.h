@@ -1,4 +1,4 @@
-// Walks a tile in either layout, so that each batch norm phase is written once, as a Pass:
+// Walks a tile in either layout, so that each phase of a norm is written once, as a Pass:
 //
 //   static constexpr int kCoefficients;  // how many rows of the ChannelTable it reads
 //   static constexpr bool kSums;         // whether it adds to two sums a channel
@@ -9,10 +9,10 @@
 // A walk is a few streams, each of which moves forwards through memory on its own. Every hardware
 // prefetcher follows those, while rows that are neighbours would look to it like one stream that
 // jumps back and forth. Only the two inner loops are compiled for each Pass;
-// batch_norm_walk.cpp drives them.
+// channel_walk.cpp drives them.
 #pragma once
 
-#include "cpu/batch_norm_tables.h"
+#include "cpu/channel_tables.h"
 #include "cpu/simd/vec.h"
 
 namespace lrn_bn::cpu {

@@ -1,6 +1,6 @@
-// How batch norm cuts a tensor into tiles and shares them between threads.
+// How a tensor is cut into tiles for work on each channel, and how threads share them.
 //
-// Channels are cut into groups, and each channel's values into slabs. The cuts depend on the shape
+// Channels are cut into bands, and each channel's values into slabs. The cuts depend on the shape
 // alone and slabs are added in order, so the bits do not depend on the number of threads.
 #pragma once
 
@@ -9,7 +9,7 @@
 namespace lrn_bn::cpu {
 
 constexpr int64_t kMaxColumns = 2048;
-constexpr int64_t kMaxPlanesInGroup = 64;
+constexpr int64_t kMaxPlanesInBand = 64;
 
 struct Tile {
   Range outer;
@@ -31,10 +31,10 @@ class Tiling {
   int64_t fold() const { return fold_; }
   // The elements of a plane, or of a row of columns.
   int64_t run() const { return extent_.inner * (by_columns_ ? fold_ * extent_.channels : 1); }
-  int64_t groups() const { return groups_; }
+  int64_t bands() const { return bands_; }
   int64_t slabs() const { return outer_cuts_ * inner_cuts_; }
-  Range channels(Range groups) const;
-  Tile tile(int64_t group, int64_t slab) const;
+  Range channels(Range bands) const;
+  Tile tile(int64_t band, int64_t slab) const;
 
  private:
   void cut_columns();
@@ -43,23 +43,23 @@ class Tiling {
   Extent extent_;
   int64_t prefetch_distance_;
   bool by_columns_;
-  int64_t channel_unit_ = 1;  // groups are cut at multiples of this
+  int64_t channel_unit_ = 1;  // bands are cut at multiples of this
   int64_t fold_ = 1;
-  int64_t groups_ = 1;
+  int64_t bands_ = 1;
   int64_t outer_cuts_ = 1;
   int64_t inner_cuts_ = 1;
 };
 
-// Some whole groups, and the threads that may work on them: all, or only the calling one.
+// Some whole bands, and the threads that may work on them: all, or only the calling one.
 class Share {
  public:
-  Share(const Tiling& tiling, Range groups, const Context* threads)
-      : tiling_(tiling), groups_(groups), threads_(threads) {}
+  Share(const Tiling& tiling, Range bands, const Context* threads)
+      : tiling_(tiling), bands_(bands), threads_(threads) {}
 
   // Calls body(channels) on ranges that cover the share.
   template <class Body>
   void for_channels(Body body) const {
-    const Range all = tiling_.channels(groups_);
+    const Range all = tiling_.channels(bands_);
     const int64_t cost_in_elements = 64 + 2 * tiling_.slabs();
     split(all.size(), cost_in_elements,
           [&](int64_t begin, int64_t end) { body(Range{all.begin + begin, all.begin + end}); });
@@ -82,14 +82,14 @@ class Share {
 
  private:
   Tile tile(int64_t index) const {
-    return tiling_.tile(groups_.begin + index % groups_.size(), index / groups_.size());
+    return tiling_.tile(bands_.begin + index % bands_.size(), index / bands_.size());
   }
 
   template <class Body>
   void split_tiles(Body body) const {
     if (tiling_.extent().size() == 0) return;
-    split(groups_.size() * tiling_.slabs(),
-          tiling_.extent().size() / (tiling_.groups() * tiling_.slabs()), body);
+    split(bands_.size() * tiling_.slabs(),
+          tiling_.extent().size() / (tiling_.bands() * tiling_.slabs()), body);
   }
 
   template <class Body>
@@ -99,21 +99,21 @@ class Share {
   }
 
   const Tiling& tiling_;
-  Range groups_;
+  Range bands_;
   const Context* threads_;
 };
 
-// Runs steps(share) over the tensor. Where the groups spread evenly over the threads, a thread
-// takes one group through all the steps while it is in cache; otherwise the threads share each
+// Runs steps(share) over the tensor. Where the bands spread evenly over the threads, a thread
+// takes one band through all the steps while it is in cache; otherwise the threads share each
 // step.
 template <class Steps>
 void for_each_share(const Context& context, const Tiling& tiling, int passes, Steps steps) {
-  const int64_t groups = tiling.groups();
-  const bool spreads_evenly = 8 * round_up(groups, context.threads()) <= 9 * groups;
-  if (passes < 2 || !spreads_evenly) return steps(Share(tiling, {0, groups}, &context));
-  parallel_for(context, groups, tiling.extent().size() / groups, [&](int64_t begin, int64_t end) {
-    for (int64_t group = begin; group < end; ++group) {
-      steps(Share(tiling, {group, group + 1}, nullptr));
+  const int64_t bands = tiling.bands();
+  const bool spreads_evenly = 8 * round_up(bands, context.threads()) <= 9 * bands;
+  if (passes < 2 || !spreads_evenly) return steps(Share(tiling, {0, bands}, &context));
+  parallel_for(context, bands, tiling.extent().size() / bands, [&](int64_t begin, int64_t end) {
+    for (int64_t band = begin; band < end; ++band) {
+      steps(Share(tiling, {band, band + 1}, nullptr));
     }
   });
 }

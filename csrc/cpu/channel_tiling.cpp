@@ -1,4 +1,4 @@
-#include "cpu/batch_norm_tiling.h"
+#include "cpu/channel_tiling.h"
 
 #include <numeric>
 
@@ -41,37 +41,37 @@ void Tiling::cut_columns() {
   const int64_t row = extent_.channels * extent_.inner;
   channel_unit_ = kColumnAlignment;
   if (row > kMaxColumns) {
-    // The last group also takes the channels that fill no unit.
-    const int64_t units_in_group = kMaxColumns / (channel_unit_ * extent_.inner) - 1;
-    groups_ = ceil_div(extent_.channels / channel_unit_, units_in_group);
+    // The last band also takes the channels that fill no unit.
+    const int64_t units_in_band = kMaxColumns / (channel_unit_ * extent_.inner) - 1;
+    bands_ = ceil_div(extent_.channels / channel_unit_, units_in_band);
   }
-  if (groups_ == 1) {
+  if (bands_ == 1) {
     const int64_t aligned = kColumnAlignment / std::gcd(row, kColumnAlignment);
     fold_ = std::min(round_up(ceil_div(kNarrowestRow, row), aligned), kMaxColumns / row);
     fold_ = std::clamp<int64_t>(extent_.outer / 8, 1, fold_);
   }
-  outer_cuts_ = power_of_two_at_most(std::min(
-      {tiles_for(extent_) / groups_, extent_.outer / kFewestRowsInSlab, kMostColumnSlabs}));
+  outer_cuts_ = power_of_two_at_most(
+      std::min({tiles_for(extent_) / bands_, extent_.outer / kFewestRowsInSlab, kMostColumnSlabs}));
 }
 
 void Tiling::cut_planes(int64_t element_bytes) {
   const int64_t planes_in_run = ceil_div(kShortestRunBytes, extent_.inner * element_bytes);
-  groups_ = planes_in_run == 1 ? extent_.channels
-                               : power_of_two_at_most(extent_.channels / planes_in_run);
-  while (ceil_div(extent_.channels, groups_) > kMaxPlanesInGroup) groups_ *= 2;
-  const int64_t slabs = power_of_two_at_most(tiles_for(extent_) / groups_);
+  bands_ = planes_in_run == 1 ? extent_.channels
+                              : power_of_two_at_most(extent_.channels / planes_in_run);
+  while (ceil_div(extent_.channels, bands_) > kMaxPlanesInBand) bands_ *= 2;
+  const int64_t slabs = power_of_two_at_most(tiles_for(extent_) / bands_);
   outer_cuts_ = std::min(slabs, extent_.outer);
   inner_cuts_ = power_of_two_at_most(std::min(slabs / outer_cuts_, extent_.inner / kSmallestTile));
 }
 
-Range Tiling::channels(Range groups) const {
-  return piece(extent_.channels, groups_, groups, channel_unit_);
+Range Tiling::channels(Range bands) const {
+  return piece(extent_.channels, bands_, bands, channel_unit_);
 }
 
-Tile Tiling::tile(int64_t group, int64_t slab) const {
+Tile Tiling::tile(int64_t band, int64_t slab) const {
   const int64_t outer_cut = slab / inner_cuts_, inner_cut = slab % inner_cuts_;
   return {piece(extent_.outer, outer_cuts_, {outer_cut, outer_cut + 1}, fold_),
-          channels({group, group + 1}),
+          channels({band, band + 1}),
           piece(extent_.inner, inner_cuts_, {inner_cut, inner_cut + 1}, kColumnAlignment), slab};
 }
 

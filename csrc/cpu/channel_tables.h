@@ -1,9 +1,9 @@
-// Batch norm's per-channel working values.
+// The working values of each channel.
 #pragma once
 
 #include <array>
 
-#include "cpu/batch_norm_tiling.h"
+#include "cpu/channel_tiling.h"
 
 namespace lrn_bn::cpu {
 
