@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "cpu/simd/vec.h"
+#include "cpu/lrn_power_tables.h"
 
 namespace lrn_bn::cpu {
 
@@ -29,12 +29,17 @@ class NegativePower {
     exponent_ = static_cast<F>(-beta);
     exponent_head_ = static_cast<F>(head);
     exponent_tail_ = static_cast<F>(-beta - head);
+    has_tables_ = kBeta == Beta::kAny && kEstimates && std::fabs(beta) <= PowerTables::kLargestBeta;
+    if (has_tables_) tables_ = PowerTables(beta);
   }
 
   // For an N whose powers, and every intermediate, are normal numbers.
   Powers<F> operator()(V n) const {
     const V one = splat<F>(1);
     if constexpr (kBeta == Beta::kAny) {
+      if constexpr (kEstimates) {
+        if (LRN_BN_LIKELY(has_tables_)) return {{tables_(n.low), tables_(n.high)}, reciprocal(n)};
+      }
       return {any_power(n), reciprocal(n)};
     } else if constexpr (kBeta == Beta::kOne) {
       const V inverse = reciprocal(n);
@@ -121,6 +126,8 @@ class NegativePower {
   }
 
   F exponent_, exponent_head_, exponent_tail_;
+  bool has_tables_;
+  PowerTables tables_;
 };
 
 }  // namespace lrn_bn::cpu

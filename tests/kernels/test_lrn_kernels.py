@@ -43,7 +43,7 @@ def test_long_planes_deep_rows_and_wide_windows(device, layout, shape, radius):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("beta", [0.5, 0.75, 1.0, 0.3, 1.7, -0.9])
+@pytest.mark.parametrize("beta", [0.5, 0.75, 1.0, 0.3, 1.5, 1.7, -0.9, -1.5])
 def test_power_is_accurate_over_the_whole_range(device, dtype, beta):
     decades = 9 if dtype == torch.float32 else 80
     x = torch.logspace(-decades, decades, 3001, dtype=dtype, device=device).view(1, -1)

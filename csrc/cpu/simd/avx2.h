@@ -11,6 +11,11 @@ constexpr int kEstimateBits = 11;
 LRN_BN_INLINE RegF rsqrt_estimate(RegF v) { return _mm256_rsqrt_ps(v); }
 LRN_BN_INLINE RegF reciprocal_estimate(RegF v) { return _mm256_rcp_ps(v); }
 
+// By the lowest bits of each index.
+LRN_BN_INLINE RegF look_up(RegF table, Reg<uint32_t> index) {
+  return _mm256_permutevar8x32_ps(table, (__m256i)index);
+}
+
 LRN_BN_INLINE RegF fma(RegF a, RegF b, RegF c) { return _mm256_fmadd_ps(a, b, c); }
 LRN_BN_INLINE RegD fma(RegD a, RegD b, RegD c) { return _mm256_fmadd_pd(a, b, c); }
 LRN_BN_INLINE RegF sqrt(RegF v) { return _mm256_sqrt_ps(v); }

@@ -12,6 +12,11 @@ constexpr int kEstimateBits = 14;
 LRN_BN_INLINE RegF rsqrt_estimate(RegF v) { return _mm512_maskz_rsqrt14_ps(0xffff, v); }
 LRN_BN_INLINE RegF reciprocal_estimate(RegF v) { return _mm512_maskz_rcp14_ps(0xffff, v); }
 
+// By the lowest bits of each index.
+LRN_BN_INLINE RegF look_up(RegF table, Reg<uint32_t> index) {
+  return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)index, table);
+}
+
 LRN_BN_INLINE RegF fma(RegF a, RegF b, RegF c) { return _mm512_fmadd_ps(a, b, c); }
 LRN_BN_INLINE RegD fma(RegD a, RegD b, RegD c) { return _mm512_fmadd_pd(a, b, c); }
 LRN_BN_INLINE RegF sqrt(RegF v) { return _mm512_maskz_sqrt_ps(0xffff, v); }

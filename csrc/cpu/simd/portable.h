@@ -12,9 +12,10 @@ namespace lrn_bn::cpu::isa {
 template <class R>
 constexpr int kLanesOf = sizeof(R) / sizeof(R{}[0]);
 
-constexpr int kEstimateBits = 0;  // no estimates: callers divide
+constexpr int kEstimateBits = 0;  // none of the next three: callers do without
 RegF rsqrt_estimate(RegF v);
 RegF reciprocal_estimate(RegF v);
+RegF look_up(RegF table, Reg<uint32_t> index);
 
 template <class R>
 LRN_BN_INLINE R fma(R a, R b, R c) {
