@@ -85,28 +85,29 @@ LRN_BN_INLINE Halves narrow(Vec<float> v, Float16) {
   return (Halves)_mm512_maskz_inserti64x4(0xff, _mm512_castsi256_si512(low), high, 1);
 }
 
-// Word shuffles across 128-bit lanes are slow, so these move quadwords, then words within lanes.
 LRN_BN_INLINE Vec<float> widen(Halves halves, BFloat16) {
-  const __m512i order = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7), zero = _mm512_setzero_si512();
-  const __m512i dealt = _mm512_maskz_permutexvar_epi64(0xff, order, (__m512i)halves);
-  return {(RegF)_mm512_unpacklo_epi16(zero, dealt), (RegF)_mm512_unpackhi_epi16(zero, dealt)};
+  const Halves twice{0, 0, 1, 1, 2,  2,  3,  3,  4,  4,  5,  5,  6,  6,  7,  7,
+                     8, 8, 9, 9, 10, 10, 11, 11, 12, 12, 13, 13, 14, 14, 15, 15};
+  const auto to_high_words = [&](Halves which) {
+    return (RegF)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (__m512i)which, (__m512i)halves);
+  };
+  return {to_high_words(twice), to_high_words(twice + 16)};
 }
 
-// Adds half a unit, except to a tie that is already even and to a NaN. AVX512-BF16 has an
-// instruction for the whole conversion, but it flushes subnormals.
-LRN_BN_INLINE __m512i round_to_high_words(RegF v) {
-  const __m512i bits = (__m512i)v;
-  const __mmask16 rounds = _mm512_mask_test_epi32_mask(_mm512_cmp_ps_mask(v, v, _CMP_ORD_Q), bits,
-                                                       _mm512_set1_epi32(0x17fff));
-  return _mm512_mask_add_epi32(bits, rounds, bits, _mm512_set1_epi32(0x8000));
-}
+// Rounds all 32 values at once, as high and low words. AVX512-BF16 has an instruction for the whole
+// conversion, but it flushes subnormals, and looking for those costs more than it saves.
 LRN_BN_INLINE Halves narrow(Vec<float> v, BFloat16) {
-  const __m512i high_words = _mm512_set1_epi64(0x0f0e0b0a07060302);
-  __m512i packed = _mm512_shuffle_epi8(round_to_high_words(v.low), high_words);
-  packed =
-      _mm512_mask_shuffle_epi8(packed, 0xff00ff00ff00ff00, round_to_high_words(v.high), high_words);
-  return (Halves)_mm512_maskz_permutexvar_epi64(0xff, _mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7),
-                                                packed);
+  const Halves evens{0,  2,  4,  6,  8,  10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                     32, 34, 36, 38, 40, 42, 44, 46, 48, 50, 52, 54, 56, 58, 60, 62};
+  const __m512i low = _mm512_permutex2var_epi16((__m512i)v.low, (__m512i)evens, (__m512i)v.high);
+  const __m512i high =
+      _mm512_permutex2var_epi16((__m512i)v.low, (__m512i)(evens + 1), (__m512i)v.high);
+  const __m512i one = _mm512_set1_epi16(1);
+  // A carry must not run over a NaN's payload: 0xffff is left out, and 0x7fff saturates.
+  const __mmask32 may_carry = _mm512_cmpneq_epi16_mask(high, _mm512_set1_epi16(-1));
+  const __mmask32 carries =
+      _mm512_mask_cmpgt_epu16_mask(may_carry, low | (high & one), _mm512_set1_epi16(INT16_MIN));
+  return (Halves)_mm512_mask_adds_epi16(high, carries, high, one);
 }
 
 LRN_BN_INLINE Vec<float> load_widened(const BFloat16* p) {
