@@ -4,7 +4,7 @@ The functions here are TensorFlow's ops and default to NHWC. The layers in `torc
 PyTorch models and default to NCHW.
 """
 
-from . import _cuda_library, nn  # noqa: F401  (the first registers kernels)
+from . import _cuda_library, _memory_access, nn  # noqa: F401  (the first two set up kernels)
 from ._backend_report import backend_report
 from ._convert import ConversionReport, LayerReport, conversion_report, convert, revert
 from ._convert.synchronize import convert_sync_batchnorm

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
-from . import __version__, get_instruction_set, instruction_sets
+from . import __version__, _memory_access, get_instruction_set, instruction_sets
 from ._cuda_library import cuda_status
+from ._functional import relu
 
 
 def _gpus() -> str:
@@ -17,6 +18,15 @@ def _gpus() -> str:
     return ", ".join(names) or "none visible"
 
 
+def _way_to_memory() -> str:
+    relu(torch.zeros(1 << 22))  # a large call, at which the kernels choose
+    if _memory_access.SETTING:
+        how = "set by TORCH_LRN_BN_PREFETCH"
+    else:
+        how = "measured" if _memory_access.is_measured() else "the default: too noisy to measure"
+    return f"{_memory_access.current()} ({how})"
+
+
 def _main() -> None:
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
     facts = {
@@ -25,6 +35,7 @@ def _main() -> None:
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "Instruction set": f"{get_instruction_set()} (can run {', '.join(instruction_sets())})",
         "Threads": torch.get_num_threads(),
+        "Memory access": _way_to_memory(),
         "CUDA kernels": cuda_status(),
         "GPUs": _gpus(),
     }

@@ -42,13 +42,15 @@ def _open_ops() -> ctypes.CDLL:
     return _open("_ops_cpu")
 
 
-_ops = _open_ops()
+native_ops = _open_ops()
 _active_instruction_set = ""
 
 
 def instruction_sets() -> tuple[str, ...]:
     """The instruction sets that this processor can run, best first."""
-    return tuple(name for name in _INSTRUCTION_SETS if _ops.torch_lrn_bn_cpu_runs(name.encode()))
+    return tuple(
+        name for name in _INSTRUCTION_SETS if native_ops.torch_lrn_bn_cpu_runs(name.encode())
+    )
 
 
 def get_instruction_set() -> str:
@@ -66,20 +68,11 @@ def set_instruction_set(name: str) -> None:
     use_cpu_kernels(_open(f"_kernels_{name}"), name)
 
 
-def prefetches() -> bool:
-    """Whether kernels fetch ahead in software, or else write large outputs past the caches."""
-    return bool(_ops.torch_lrn_bn_prefetches())
-
-
-def set_prefetching(on: bool) -> None:
-    _ops.torch_lrn_bn_set_prefetching(int(on))
-
-
 def use_cpu_kernels(library: ctypes.CDLL, name: str) -> None:
     """Sends CPU tensors to the kernel table that `library` exports."""
     global _active_instruction_set
     library.torch_lrn_bn_kernels.restype = ctypes.c_void_p
-    _ops.torch_lrn_bn_use_cpu_kernels(ctypes.c_void_p(library.torch_lrn_bn_kernels()))
+    native_ops.torch_lrn_bn_use_cpu_kernels(ctypes.c_void_p(library.torch_lrn_bn_kernels()))
     _active_instruction_set = name
 
 
@@ -87,5 +80,3 @@ try:
     set_instruction_set(os.environ.get("TORCH_LRN_BN_ISA", "").lower() or instruction_sets()[0])
 except ValueError as error:
     raise ImportError(f"TORCH_LRN_BN_ISA: {error}") from None
-if _setting := os.environ.get("TORCH_LRN_BN_PREFETCH"):
-    set_prefetching(_setting != "0")

@@ -1,5 +1,7 @@
 """Each suite yields rows: a label, and the contenders to time against each other."""
 
+import math
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +10,7 @@ import torch
 from torch import nn
 
 import torch_lrn_bn
-from torch_lrn_bn import _library
+from torch_lrn_bn import _memory_access
 
 from . import small_network, workloads
 from .onednn_peer import OneDnnPeer
@@ -193,19 +195,14 @@ def _under(setting: Callable[[], None], restore: Callable[[], None], burst: Time
 
 
 def settings(_: Peers) -> Rows:
-    """One thread, the other choice of prefetching, and each other instruction set"""
+    """One thread, and each other instruction set"""
     threads, chosen = torch.get_num_threads(), torch_lrn_bn.get_instruction_set()
-    prefetches = _library.prefetches()
 
     def restore() -> None:
         torch.set_num_threads(threads)
         torch_lrn_bn.set_instruction_set(chosen)
-        _library.set_prefetching(prefetches)
 
     changes = {"one thread": partial(torch.set_num_threads, 1)}
-    changes[f"prefetching {'off' if prefetches else 'on'}"] = partial(
-        _library.set_prefetching, not prefetches
-    )
     for name in torch_lrn_bn.instruction_sets():
         if name != chosen:
             changes[name] = partial(torch_lrn_bn.set_instruction_set, name)
@@ -215,6 +212,31 @@ def settings(_: Peers) -> Rows:
     for label, case, layer in rows:
         timers = _training_timers(case, {OURS: layer})
         yield label, timers | {n: _under(c, restore, timers[OURS]) for n, c in changes.items()}
+
+
+def _large_cases(*dtypes: torch.dtype) -> Iterator[Case]:
+    for case in cases([*BATCH_NORM_SHAPES, *workloads.MOBILE_SHAPES], *dtypes):
+        if math.prod(case.shape) * case.dtype.itemsize > 10**7:
+            yield case
+
+
+def ways(_: Peers) -> Rows:
+    """Batch norm + ReLU's ops on over 10 MB: each way of reaching memory against the chosen one"""
+    for case in _large_cases(torch.float32, torch.bfloat16):
+        operands = workloads.Operands(case)
+        burst = timer(workloads.ops_alone("bn-relu", operands))
+        timers = {OURS: burst, FLOOR: timer(workloads.floor(operands.x, operands.gradient))}
+        timers |= {str(way): _memory_access.forced(way)(burst) for way in _memory_access.WAYS}
+        yield str(case), timers
+    print(f"Chosen: {_memory_access.current()}", file=sys.stderr)
+
+
+def bn_silu_bfloat16(_: Peers) -> Rows:
+    """Batch norm + SiLU's ops on over 10 MB of bfloat16"""
+    for case in _large_cases(torch.bfloat16):
+        operands = workloads.Operands(case)
+        floor = workloads.floor(operands.x, operands.gradient)
+        yield str(case), _timers({OURS: workloads.ops_alone("bn-silu", operands), FLOOR: floor})
 
 
 def scaling(_: Peers) -> Rows:
@@ -245,6 +267,8 @@ SUITES: dict[str, Callable[[Peers], Rows]] = {
         tiny,
         host,
         settings,
+        ways,
+        bn_silu_bfloat16,
         scaling,
     )
 }

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import torch_lrn_bn
+from torch_lrn_bn._activations import activation_code
 
 from .timing import Step
 
@@ -88,9 +89,9 @@ def ops_alone(work: str, operands: Operands) -> Step:
         return ops.lrn(x, *settings), ops.lrn_grad(gradient, x, None, *settings)
 
     def batch_norm() -> tuple[Tensor, Tensor]:
-        mode, relu = (EPSILON, 1, True), int(work == "bn-relu")
-        y, _, _, *saved = ops.fused_batch_norm(x, scale, offset, None, None, *mode, 1.0, None, relu)
-        return y, ops.fused_batch_norm_grad(gradient, x, scale, *saved, *mode, offset, relu)[0]
+        mode, code = (EPSILON, 1, True), activation_code(work.partition("-")[2] or None)
+        y, _, _, *saved = ops.fused_batch_norm(x, scale, offset, None, None, *mode, 1.0, None, code)
+        return y, ops.fused_batch_norm_grad(gradient, x, scale, *saved, *mode, offset, code)[0]
 
     return torch.inference_mode()(lrn if work == "lrn" else batch_norm)
 

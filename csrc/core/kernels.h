@@ -9,6 +9,13 @@
 
 namespace lrn_bn {
 
+// How CPU loops reach memory. Processors disagree on what is fastest, and no choice changes a bit.
+struct MemoryAccess {
+  int32_t streams = 4;           // 2 or 4: about how many places a walk moves through at once
+  bool prefetches = true;        // in software
+  bool bypasses_caches = false;  // when writing an output
+};
+
 // What one call may use of its device.
 class Context {
  public:
@@ -20,9 +27,7 @@ class Context {
   // The cudaStream_t to launch on; null on the CPU.
   virtual void* stream() const = 0;
   virtual int threads() const = 0;
-  // Whether CPU loops fetch ahead in software, or else leave that to the hardware and write large
-  // outputs past the caches. No result changes.
-  virtual bool prefetches() const { return true; }
+  virtual MemoryAccess memory_access() const { return {}; }
   // Splits [0, count) into at most one range a thread, each of about `grain` or more.
   virtual void parallel_for(int64_t count, int64_t grain, Task task, void* closure) const = 0;
 

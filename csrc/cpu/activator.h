@@ -25,14 +25,10 @@ struct Activator {
   const T* side_input;  // may be null
   F negative_slope;
 
-  void prefetch(int64_t at) const {
-    if (LRN_BN_UNLIKELY(side_input != nullptr)) cpu::prefetch(side_input, at);
-  }
-
-  template <class Lanes>
-  V input(int64_t at, Lanes lanes, V centered, const V* coefficients) const {
+  template <class Place>
+  V input(Place place, V centered, const V* coefficients) const {
     const V z = fma(centered, coefficients[kGain], coefficients[kOffset]);
-    return LRN_BN_UNLIKELY(side_input != nullptr) ? z + load(side_input + at, lanes) : z;
+    return LRN_BN_UNLIKELY(side_input != nullptr) ? z + load(side_input, place) : z;
   }
 
   V value(V z) const { return Formulas::value(kActivation, z, negative_slope); }

@@ -12,16 +12,14 @@ template <class T>
 struct ShiftedSumsPass {
   using V = Vec<Compute<T>>;
   static constexpr int kCoefficients = kMean + 1;
-  static constexpr bool kSums = true;
-  static constexpr int kStreams = streams_for<T>(1);
+  static constexpr int kSums = 2;
+  static constexpr int kStreams = streams_for<T>(4);
 
   const T* x;
 
-  void prefetch(int64_t at) const { cpu::prefetch(x, at); }
-
-  template <class Lanes>
-  void operator()(int64_t at, Lanes lanes, const V* coefficients, V* sums) const {
-    const V shifted = keep(load(x + at, lanes) - coefficients[kMean], lanes);
+  template <class Place>
+  void operator()(Place place, const V* coefficients, V* sums) const {
+    const V shifted = keep(load(x, place) - coefficients[kMean], place.lanes);
     sums[0] = sums[0] + shifted;
     sums[1] = fma(shifted, shifted, sums[1]);
   }
@@ -31,23 +29,17 @@ template <class T, Activation kActivation>
 struct ApplyPass {
   using V = Vec<Compute<T>>;
   static constexpr int kCoefficients = kOffset + 1;
-  static constexpr bool kSums = false;
+  static constexpr int kSums = 0;
   static constexpr int kStreams = streams_for<T>(2);
 
   const T* x;
   Activator<T, kActivation> activator;
   Destination<T> y;
 
-  void prefetch(int64_t at) const {
-    cpu::prefetch(x, at);
-    activator.prefetch(at);
-    y.prefetch(at);
-  }
-
-  template <class Lanes>
-  void operator()(int64_t at, Lanes lanes, const V* coefficients, V*) const {
-    const V centered = load(x + at, lanes) - coefficients[kMean];
-    y.store(at, activator.value(activator.input(at, lanes, centered, coefficients)), lanes);
+  template <class Place>
+  void operator()(Place place, const V* coefficients, V*) const {
+    const V centered = load(x, place) - coefficients[kMean];
+    y.store(activator.value(activator.input(place, centered, coefficients)), place);
   }
 };
 
@@ -172,7 +164,7 @@ void forward(const BatchNormArgs& args, Context& context) {
   const bool reduces = args.statistics == Statistics::kOfBatch, applies = args.y != nullptr;
   const Tiling tiling(args.extent, sizeof(T), context);
   const ChannelTable<F> table(kOffset + 1, args.extent.channels);
-  const Destination<T> y(args.y, args.extent.size(), tiling.run(), context);
+  const Destination<T> y(args.y, tiling.run(), context);
   std::optional<MomentsTaker<T>> taker;
   if (reduces) taker.emplace(tiling, table, args.x);
   for_each_share(context, tiling, reduces + applies, [&](const Share& share) {

@@ -12,26 +12,23 @@ struct GradReader {
 
   const T* dy;
   const T* x;
-  const T* y;  // may be null
+  const T* third;  // y or the side input; may be null
+  bool third_is_y;
   Activator<T, kActivation> activator;
 
-  void prefetch(int64_t at) const {
-    cpu::prefetch(dy, at);
-    cpu::prefetch(x, at);
-    if (kMayReadY && LRN_BN_UNLIKELY(y != nullptr)) cpu::prefetch(y, at);
-    activator.prefetch(at);
+  template <class Place>
+  V centered(Place place, const V* coefficients) const {
+    return load(x, place) - coefficients[kMean];
   }
 
-  template <class Lanes>
-  V centered(int64_t at, Lanes lanes, const V* coefficients) const {
-    return load(x + at, lanes) - coefficients[kMean];
-  }
-
-  template <class Lanes>
-  V dz(int64_t at, Lanes lanes, V centered, const V* coefficients) const {
-    V z = activator.input(at, lanes, centered, coefficients);
-    if (kMayReadY && LRN_BN_UNLIKELY(y != nullptr)) z = load(y + at, lanes);
-    return activator.gradient(load(dy + at, lanes), z);
+  template <class Place>
+  V dz(Place place, V centered, const V* coefficients) const {
+    V z = fma(centered, coefficients[kGain], coefficients[kOffset]);
+    if (LRN_BN_UNLIKELY(third != nullptr)) {
+      const V other = load(third, place);
+      z = kMayReadY && third_is_y ? other : z + other;
+    }
+    return activator.gradient(load(dy, place), z);
   }
 };
 
@@ -43,15 +40,10 @@ struct DirectOutputs {
   T* dz;
   Destination<T> dx;
 
-  void prefetch(int64_t at) const {
-    if (dz != nullptr) cpu::prefetch(dz, at);
-    if (dx.exists()) dx.prefetch(at);
-  }
-
-  template <class Lanes>
-  void write(int64_t at, Lanes lanes, V gradient, const V* coefficients) const {
-    if (dz != nullptr) store(dz + at, gradient, lanes);
-    if (dx.exists()) dx.store(at, gradient * coefficients[kGain], lanes);
+  template <class Place>
+  void write(Place place, V gradient, const V* coefficients) const {
+    if (dz != nullptr) store(dz, gradient, place);
+    if (dx.exists()) dx.store(gradient * coefficients[kGain], place);
   }
 };
 
@@ -60,25 +52,20 @@ template <class T, Activation kActivation>
 struct SumsPass {
   using V = Vec<Compute<T>>;
   static constexpr int kCoefficients = kOffset + 1;
-  static constexpr bool kSums = true;
+  static constexpr int kSums = 2;
   static constexpr int kStreams = streams_for<T>(2);
 
   GradReader<T, kActivation> read;
   DirectOutputs<T> outputs;
   bool writes;
 
-  void prefetch(int64_t at) const {
-    read.prefetch(at);
-    if (LRN_BN_UNLIKELY(writes)) outputs.prefetch(at);
-  }
-
-  template <class Lanes>
-  void operator()(int64_t at, Lanes lanes, const V* coefficients, V* sums) const {
-    const V centered = read.centered(at, lanes, coefficients);
-    const V dz = read.dz(at, lanes, centered, coefficients);
-    if (LRN_BN_UNLIKELY(writes)) outputs.write(at, lanes, dz, coefficients);
-    sums[0] = sums[0] + keep(dz, lanes);
-    sums[1] = fma(keep(dz, lanes), keep(centered, lanes), sums[1]);
+  template <class Place>
+  void operator()(Place place, const V* coefficients, V* sums) const {
+    const V centered = read.centered(place, coefficients);
+    const V dz = read.dz(place, centered, coefficients);
+    if (LRN_BN_UNLIKELY(writes)) outputs.write(place, dz, coefficients);
+    sums[0] = sums[0] + keep(dz, place.lanes);
+    sums[1] = fma(keep(dz, place.lanes), keep(centered, place.lanes), sums[1]);
   }
 };
 
@@ -86,23 +73,18 @@ template <class T, Activation kActivation>
 struct TrainingDxPass {
   using V = Vec<Compute<T>>;
   static constexpr int kCoefficients = kAllCoefficients;
-  static constexpr bool kSums = false;
-  static constexpr int kStreams = streams_for<T>(3);
+  static constexpr int kSums = 0;
+  static constexpr int kStreams = streams_for<T>(2);
 
   GradReader<T, kActivation> read;
   Destination<T> dx;
 
-  void prefetch(int64_t at) const {
-    read.prefetch(at);
-    dx.prefetch(at);
-  }
-
-  template <class Lanes>
-  void operator()(int64_t at, Lanes lanes, const V* coefficients, V*) const {
-    const V centered = read.centered(at, lanes, coefficients);
-    const V dz = read.dz(at, lanes, centered, coefficients);
+  template <class Place>
+  void operator()(Place place, const V* coefficients, V*) const {
+    const V centered = read.centered(place, coefficients);
+    const V dz = read.dz(place, centered, coefficients);
     const V corrected = fma(-centered, coefficients[kSlope], dz - coefficients[kMeanDz]);
-    dx.store(at, corrected * coefficients[kGain], lanes);
+    dx.store(corrected * coefficients[kGain], place);
   }
 };
 
@@ -116,7 +98,7 @@ class Backward {
         tiling_(args.extent, sizeof(T), context),
         table_(kAllCoefficients, args.extent.channels),
         sums_(tiling_),
-        dx_(args.dx, args.extent.size(), tiling_.run(), context) {}
+        dx_(args.dx, tiling_.run(), context) {}
 
   void run(Context& context) const {
     const int passes = args_.phases == GradPhases::kTraining ? 2 : 1;
@@ -143,8 +125,9 @@ class Backward {
     // Where x is not needed, the same lines are read twice in its place.
     return {static_cast<const T*>(dy),
             static_cast<const T*>(reads_x(args_) ? args_.x : dy),
-            static_cast<const T*>(args_.y),
-            {static_cast<const T*>(args_.side_input), static_cast<F>(args_.negative_slope)}};
+            static_cast<const T*>(args_.y ? args_.y : args_.side_input),
+            args_.y != nullptr,
+            {nullptr, static_cast<F>(args_.negative_slope)}};
   }
 
   void sum(const Tile& tile) const {

@@ -18,13 +18,15 @@ class ChannelTable {
       : pitch_(round_up(channels, 64 / sizeof(F))), values_(rows * pitch_) {}
 
   F* operator[](int64_t row) const { return values_.data() + row * pitch_; }
+  int64_t pitch() const { return pitch_; }
 
  private:
   int64_t pitch_;
   Buffer<F> values_;
 };
 
-using SumRows = std::array<double*, 2>;
+constexpr int kMostSums = 2;
+using SumRows = std::array<double*, kMostSums>;
 
 // The two sums of every channel in every slab.
 class SlabSums {

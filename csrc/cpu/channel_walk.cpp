@@ -6,32 +6,92 @@ namespace {
 // A lane adds at most this many terms in the compute type before they go into a double.
 constexpr int64_t kTermsInBlock = 64;
 
+constexpr int64_t kMostSumsAPlace = 4;  // two pairs with two, or one with more
+
 // For a walk that covers `run` elements, then goes on `pitch` after where that run began.
 Lookahead lookahead(int64_t distance, int64_t run, int64_t pitch) {
   distance = std::min(distance, run);
   return {run - distance, distance, pitch - run + distance};
 }
 
-// Deals `rows` rows out to streams of equal length, and calls sweep(row, rows of each, streams,
-// rows apart) on at most `most_rows` at a time. What is left over goes as neighbours.
-template <class Sweep>
-void for_streams(int64_t rows, int64_t streams, int64_t most_rows, Sweep sweep) {
-  const int64_t each = rows / streams, step = std::max<int64_t>(most_rows / streams, 1);
-  for (int64_t row = 0; row < each; row += step) {
-    sweep(row, std::min(step, each - row), streams, each);
+// Runs a Pass over blocks, with as many streams at once as the machine likes.
+template <class F>
+class Sweeper {
+ public:
+  Sweeper(const Tiling& tiling, const ErasedPass<F>& pass)
+      : pass_(pass),
+        takes_pairs_in_turn_(!tiling.has_many_streams()),
+        // The order of a sum is fixed. Any other pass may simply have fewer streams.
+        streams_(pass.sums > 0 || tiling.has_many_streams() ? pass.streams : 1) {}
+
+  // Deals `rows` rows out to streams of equal length, and calls sweep(row) for each block of them
+  // that a float can sum, at `terms` a row. What is left over goes as neighbours.
+  template <class Sweep>
+  void for_blocks(int64_t rows, int64_t terms, Sweep sweep) {
+    const int64_t each = rows / streams_;
+    const int64_t in_float = kTermsInBlock / (terms * std::min<int64_t>(streams_, 2));
+    const int64_t step = pass_.sums > 0 ? std::max<int64_t>(in_float, 1) : each;
+    for (int64_t row = 0; row < each; row += step) {
+      set_rows(std::min(step, each - row), streams_, each);
+      sweep(row);
+    }
+    if (rows % streams_ == 0) return;
+    set_rows(1, rows % streams_, 1);
+    sweep(each * streams_);
   }
-  if (rows % streams != 0) sweep(each * streams, 1, rows % streams, 1);
-}
+
+  void set_rows(int64_t rows, int64_t streams, int64_t rows_apart) {
+    block.rows = rows;
+    block.streams = streams;
+    block.apart = rows_apart * block.pitch;
+  }
+
+  // Calls add(s, place, vector) with the block's sum number s at each of so many places.
+  template <class Add>
+  void run(int64_t places, Add add) {
+    const int64_t pair_size = pass_.sums * kLanes<F>;
+    const int64_t place_size = pairs_of(pass_.streams) * pair_size;
+    for (int64_t i = 0; i < places * place_size; i += kLanes<F>) store(pending_ + i, Vec<F>{});
+    block.sums = pending_;
+    if (block.streams <= 2 || !takes_pairs_in_turn_) {
+      pass_.sweep(pass_.pass, block);
+    } else {
+      Block<F> half = block;
+      half.streams = 2;
+      pass_.sweep(pass_.pass, half);
+      half.first += 2 * block.apart;
+      half.streams = block.streams - 2;
+      half.sums += pair_size;
+      pass_.sweep(pass_.pass, half);
+    }
+    for (int s = 0; s < pass_.sums; ++s) {
+      const F* sums = pending_ + s * kLanes<F>;
+      for (int64_t place = 0; place < places; ++place, sums += place_size) {
+        add(s, place, block.streams > 2 ? load(sums) + load(sums + pair_size) : load(sums));
+      }
+    }
+  }
+
+  Block<F> block{};
+
+ private:
+  const ErasedPass<F>& pass_;
+  const bool takes_pairs_in_turn_;
+  const int64_t streams_;
+  alignas(64) F pending_[kMostSumsAPlace * kMaxColumns];
+};
 
 template <class F>
 void walk_planes(const Tiling& tiling, const Tile& tile, const ChannelTable<F>& table,
-                 const ErasedPass<F>& pass, const SumRows* totals) {
-  alignas(64) F pending[2][kMaxPlanesInBand * kLanes<F>];
+                 const ErasedPass<F>& pass, const SumRows& totals) {
+  static_assert(kMaxPlanesInBand * kLanes<F> <= kMaxColumns);
   const Extent& extent = tiling.extent();
   const int64_t length = tile.inner.size(), planes = tile.channels.size();
-  Block<F> block{};
+  Sweeper<F> sweeper(tiling, pass);
+  Block<F>& block = sweeper.block;
   block.pitch = extent.channels * extent.inner;
   block.lookahead = lookahead(tiling.prefetch_distance(), planes * length, block.pitch);
+  block.coefficient_pitch = table.pitch();
 
   // Takes part of each of some planes.
   const auto sweep = [&](int64_t row, Range channels, Range part) {
@@ -40,34 +100,23 @@ void walk_planes(const Tiling& tiling, const Tile& tile, const ChannelTable<F>& 
     block.planes = channels.size();
     block.length = part.size();
     block.run_position = (channels.begin - tile.channels.begin) * length + part.begin;
-    for (int k = 0; k < pass.coefficients; ++k) block.coefficients[k] = table[k] + channels.begin;
-    for (int s = 0; totals && s < 2; ++s) {
-      block.sums[s] = pending[s];
-      for (int64_t p = 0; p < block.planes; ++p) store(pending[s] + p * kLanes<F>, Vec<F>{});
-    }
-    pass.sweep(pass.pass, block);
-    for (int s = 0; totals && s < 2; ++s) {
-      for (int64_t p = 0; p < block.planes; ++p) {
-        (*totals)[s][channels.begin + p] += sum_lanes(load(pending[s] + p * kLanes<F>));
-      }
-    }
+    block.coefficients = table[0] + channels.begin;
+    sweeper.run(block.planes, [&](int s, int64_t plane, Vec<F> sums) {
+      totals[s][channels.begin + plane] += sum_lanes(sums);
+    });
   };
 
   const int64_t vectors = ceil_div(length, kLanes<F>);
-  const int64_t most_rows = totals ? kTermsInBlock / vectors : tile.outer.size();
-  for_streams(tile.outer.size(), pass.streams, most_rows,
-              [&](int64_t row, int64_t rows, int64_t streams, int64_t rows_apart) {
-                block.rows = rows;
-                block.streams = streams;
-                block.apart = rows_apart * block.pitch;
-                const int64_t parts = totals ? ceil_div(vectors * streams, kTermsInBlock) : 1;
-                if (parts == 1) return sweep(row, tile.channels, {0, length});
-                for (int64_t c = tile.channels.begin; c < tile.channels.end; ++c) {
-                  for (int64_t i = 0; i < parts; ++i) {
-                    sweep(row, {c, c + 1}, piece(length, parts, {i, i + 1}, kLanes<F>));
-                  }
-                }
-              });
+  sweeper.for_blocks(tile.outer.size(), vectors, [&](int64_t row) {
+    const int64_t terms = vectors * std::min<int64_t>(block.streams, 2);
+    const int64_t parts = pass.sums > 0 ? ceil_div(terms, kTermsInBlock) : 1;
+    if (parts == 1) return sweep(row, tile.channels, {0, length});
+    for (int64_t c = tile.channels.begin; c < tile.channels.end; ++c) {
+      for (int64_t i = 0; i < parts; ++i) {
+        sweep(row, {c, c + 1}, piece(length, parts, {i, i + 1}, kLanes<F>));
+      }
+    }
+  });
 }
 
 // A row of columns is `fold` rows of the tile, and each of those holds `inner` values a channel.
@@ -75,45 +124,46 @@ template <class F>
 class ColumnWalk {
  public:
   ColumnWalk(const Tiling& tiling, const Tile& tile)
-      : tile_(tile),
-        prefetch_distance_(tiling.prefetch_distance()),
+      : tiling_(tiling),
+        tile_(tile),
         inner_(tiling.extent().inner),
         fold_(tiling.fold()),
         row_(tile.channels.size() * inner_),
         row_pitch_(tiling.extent().channels * inner_),
         padded_width_(round_up(fold_ * row_, kLanes<F>)) {}
 
-  void run(const ChannelTable<F>& table, const ErasedPass<F>& pass, const SumRows* totals) {
-    Block<F> block{};
+  void run(const ChannelTable<F>& table, const ErasedPass<F>& pass, const SumRows& totals) {
+    Sweeper<F> sweeper(tiling_, pass);
+    Block<F>& block = sweeper.block;
     block.pitch = fold_ * row_pitch_;
-    block.lookahead = lookahead(prefetch_distance_, fold_ * row_, block.pitch);
+    block.lookahead = lookahead(tiling_.prefetch_distance(), fold_ * row_, block.pitch);
     for (int k = 0; k < pass.coefficients; ++k) {
-      spread(table[k], coefficients_[k]);
-      block.coefficients[k] = coefficients_[k];
+      alignas(64) F by_column[kMaxColumns];
+      spread(table[k], by_column);
+      for (int64_t i = 0; i < padded_width_; i += kLanes<F>) {
+        store(coefficients_ + i * pass.coefficients + k * kLanes<F>, load(by_column + i));
+      }
     }
-    for (int s = 0; totals && s < 2; ++s) {
-      std::fill_n(column_totals_[s], padded_width_, 0.0);
-      block.sums[s] = pending_[s];
-    }
+    block.coefficients = coefficients_;
+    for (int s = 0; s < pass.sums; ++s) std::fill_n(column_totals_[s], padded_width_, 0.0);
 
-    const auto sweep = [&](int64_t row, int64_t rows, int64_t streams, int64_t rows_apart) {
+    const auto sweep = [&](int64_t row) {
       block.first =
           tile_.outer.begin * row_pitch_ + row * block.pitch + tile_.channels.begin * inner_;
-      block.rows = rows;
-      block.streams = streams;
-      block.apart = rows_apart * block.pitch;
-      for (int s = 0; totals && s < 2; ++s) std::fill_n(pending_[s], padded_width_, F{0});
-      pass.sweep(pass.pass, block);
-      for (int s = 0; totals && s < 2; ++s) {
-        for (int64_t i = 0; i < padded_width_; ++i) column_totals_[s][i] += pending_[s][i];
-      }
+      sweeper.run(padded_width_ / kLanes<F>, [&](int s, int64_t vector, Vec<F> sums) {
+        F lanes[kLanes<F>];
+        store(lanes, sums);
+        for (int64_t i = 0; i < kLanes<F>; ++i)
+          column_totals_[s][vector * kLanes<F> + i] += lanes[i];
+      });
     };
     const int64_t rows = tile_.outer.size() / fold_, unfolded = tile_.outer.size() % fold_;
     block.length = fold_ * row_;
-    for_streams(rows, pass.streams, totals ? kTermsInBlock : rows, sweep);
+    sweeper.for_blocks(rows, 1, sweep);
     block.length = unfolded * row_;
-    if (unfolded > 0) sweep(rows, 1, 1, 1);
-    for (int s = 0; totals && s < 2; ++s) gather(column_totals_[s], (*totals)[s]);
+    sweeper.set_rows(1, 1, 1);
+    if (unfolded > 0) sweep(rows);
+    for (int s = 0; s < pass.sums; ++s) gather(column_totals_[s], totals[s]);
   }
 
  private:
@@ -146,14 +196,11 @@ class ColumnWalk {
     }
   }
 
-  // The extra vector keeps the rows from sharing cache sets.
-  static constexpr int64_t kWidth = kMaxColumns + kLanes<F>;
-
+  const Tiling& tiling_;
   const Tile tile_;
-  const int64_t prefetch_distance_, inner_, fold_, row_, row_pitch_, padded_width_;
-  alignas(64) F coefficients_[kAllCoefficients][kWidth];
-  alignas(64) F pending_[2][kWidth];
-  alignas(64) double column_totals_[2][kWidth];
+  const int64_t inner_, fold_, row_, row_pitch_, padded_width_;
+  alignas(64) F coefficients_[kAllCoefficients * kMaxColumns];
+  alignas(64) double column_totals_[kMostSums][kMaxColumns];
 };
 
 }  // namespace
@@ -161,8 +208,7 @@ class ColumnWalk {
 template <class F>
 void walk_erased(const Tiling& tiling, const Tile& tile, const ChannelTable<F>& table,
                  const ErasedPass<F>& pass, const SlabSums* sums) {
-  const SumRows rows = sums ? sums->cleared(tile.slab, tile.channels) : SumRows{};
-  const SumRows* totals = sums ? &rows : nullptr;
+  const SumRows totals = sums ? sums->cleared(tile.slab, tile.channels) : SumRows{};
   if (tiling.by_columns()) {
     ColumnWalk<F>(tiling, tile).run(table, pass, totals);
   } else {

@@ -128,9 +128,9 @@ LRN_BN_HOT_LOOP void forward_rows(const LrnArgs& args, const RowLayout<F> layout
       const auto sum = squares.reader(r);
       for_each_vector<F>(length, [&](int64_t i, auto lanes) {
         prefetch(x, i + ahead);
-        y.prefetch(at + i + ahead);
         Vec<F> own = load(x + i, lanes);
-        y.store(at + i, own * formula.powers(sum(i), own, lanes).power, lanes);
+        y.store(own * formula.powers(sum(i), own, lanes).power,
+                Place<decltype(lanes)>{at + i, at + i + ahead, lanes});
       });
     }
   }
@@ -171,10 +171,8 @@ LRN_BN_HOT_LOOP void backward_rows(const LrnGradArgs& args, const RowLayout<F> l
       const auto spread = terms.reader(r);
       const F* direct = &directs[r * layout.pitch];
       for_each_vector<F>(length, [&](int64_t i, auto lanes) {
-        dx.prefetch(at + i + ahead);
-        dx.store(at + i,
-                 formula.input_gradient(load(direct + i), load(x + at + i, lanes), spread(i)),
-                 lanes);
+        dx.store(formula.input_gradient(load(direct + i), load(x + at + i, lanes), spread(i)),
+                 Place<decltype(lanes)>{at + i, at + i + ahead, lanes});
       });
     }
   }
@@ -188,8 +186,7 @@ bool lrn_by_rows(const LrnArgs& args, Context& context) {
     using T = decltype(element);
     const RowLayout<Compute<T>> layout(args.extent, args.parameters);
     parallel_for(context, args.extent.outer, 2 * layout.pitch, [&](int64_t begin, int64_t end) {
-      forward_rows<T>(args, layout, formula, {args.y, args.extent.size(), layout.length, context},
-                      begin, end);
+      forward_rows<T>(args, layout, formula, {args.y, layout.length, context}, begin, end);
     });
   });
 }
@@ -199,8 +196,7 @@ bool lrn_grad_by_rows(const LrnGradArgs& args, Context& context) {
     using T = decltype(element);
     const RowLayout<Compute<T>> layout(args.extent, args.parameters);
     parallel_for(context, args.extent.outer, 2 * layout.pitch, [&](int64_t begin, int64_t end) {
-      backward_rows<T>(args, layout, formula, {args.dx, args.extent.size(), layout.length, context},
-                       begin, end);
+      backward_rows<T>(args, layout, formula, {args.dx, layout.length, context}, begin, end);
     });
   });
 }

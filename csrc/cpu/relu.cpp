@@ -58,7 +58,7 @@ void relu(const ReluArgs& args, Context& context) {
     using T = decltype(element);
     for_each_range(context, args.size, [&](int64_t at, int64_t size) {
       relu_range(static_cast<const T*>(args.features) + at, static_cast<T*>(args.output) + at, size,
-                 context.prefetches());
+                 context.memory_access().prefetches);
     });
   });
 }
@@ -69,7 +69,7 @@ void relu_grad(const ReluGradArgs& args, Context& context) {
     for_each_range(context, args.size, [&](int64_t at, int64_t size) {
       relu_grad_range(static_cast<const T*>(args.gradients) + at,
                       static_cast<const T*>(args.features) + at, static_cast<T*>(args.output) + at,
-                      size, context.prefetches());
+                      size, context.memory_access().prefetches);
     });
   });
 }

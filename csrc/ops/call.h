@@ -24,17 +24,18 @@ class Call final : public Context {
   const void* input(const OptionalTensor& tensor) { return tensor ? input(*tensor) : nullptr; }
 
   // A new tensor with the strides of torch.empty_like(main).
-  Tensor output() const;
+  Tensor output();
   Tensor vector_output(int64_t size, DType dtype) const;
   Tensor scalar_output(DType dtype) const;
 
   void* scratch(size_t bytes) override;
   void* stream() const override;
   int threads() const override;
-  bool prefetches() const override;
+  MemoryAccess memory_access() const override;
   void parallel_for(int64_t count, int64_t grain, Task task, void* closure) const override;
 
  private:
+  size_t bytes() const { return dense_.numel() * element_size(dtype_); }
   Tensor allocate(int64_t rank, const int64_t* sizes, const int64_t* strides, DType dtype) const;
   [[noreturn]] void throw_failed_allocation(size_t bytes) const;
 

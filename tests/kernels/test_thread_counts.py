@@ -3,7 +3,7 @@ import torch
 from kernel_cases import LAYOUTS, ops
 
 import torch_lrn_bn
-from torch_lrn_bn import _library
+from torch_lrn_bn import _memory_access
 
 
 @pytest.fixture(params=torch_lrn_bn.instruction_sets())
@@ -48,9 +48,8 @@ def test_the_bits_do_not_depend_on_how_memory_is_reached(instruction_set, layout
         return *everything(x, dy), *in_eval
 
     torch.set_num_threads(2)
-    default, expected = _library.prefetches(), results()
-    _library.set_prefetching(not default)
-    try:
-        assert all(map(torch.equal, results(), expected))
-    finally:
-        _library.set_prefetching(default)
+    expected = results()
+    for way in _memory_access.WAYS:
+        with _memory_access.forced(way):
+            assert _memory_access.current() == way
+            assert all(map(torch.equal, results(), expected))

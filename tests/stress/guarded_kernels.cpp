@@ -30,11 +30,15 @@ class SerialContext final : public Context {
   void* scratch(size_t) override { std::abort(); }
   void* stream() const override { return nullptr; }
   int threads() const override { return 3; }
+  MemoryAccess memory_access() const override { return access; }
   void parallel_for(int64_t count, int64_t, Task task, void* closure) const override {
     for (int64_t begin = 0, step = ceil_div(count, 3); begin < count; begin += step) {
       task(begin, std::min(begin + step, count), closure);
     }
   }
+
+ public:
+  MemoryAccess access;
 } context;
 
 // Random values that begin just after, or end just before, a guard page.
@@ -191,6 +195,7 @@ int main(int count, char** arguments) {
                         pick<int64_t>({1, 1, 1, 2, 9, 16, 31, 49, 401, 2500})};
     if (extent.size() > 100000) continue;
     const auto dtype = static_cast<DType>(done++ % 4);
+    context.access = {pick({2, 4}), pick({false, true}), pick({false, true})};
     check_lrn(kernels, extent, dtype);
     check_batch_norm(kernels, extent, dtype);
     check_relu(kernels, extent, dtype);

@@ -1,8 +1,6 @@
 // An output that may be written past the caches, which saves reading each of its lines first.
 #pragma once
 
-#include <algorithm>
-
 #include "core/kernels.h"
 #include "cpu/simd/vec.h"
 
@@ -16,33 +14,32 @@ template <class T>
 class Destination {
  public:
   Destination() = default;
-  // The caller's vectors start afresh at every `run` of the `size` elements.
-  Destination(void* data, int64_t size, int64_t run, const Context& context)
+  // The caller's vectors start afresh at every `run` of elements.
+  Destination(void* data, int64_t run, const Context& context)
       : data_(static_cast<T*>(data)),
-        line_bits_(is_worth_bypassing(size, run, context) ? kRegisterBytes - 1 : kNever) {}
+        line_bits_(may_bypass(run, context) ? kRegisterBytes - 1 : kNever) {}
 
   bool exists() const { return data_ != nullptr; }
   bool bypasses_caches() const { return kCanBypassCaches && line_bits_ != kNever; }
 
-  void prefetch(int64_t at) const {
-    if (!bypasses_caches()) cpu::prefetch(data_, at);
+  LRN_BN_INLINE void store(Vec<Compute<T>> v, Place<FirstLanes> place) const {
+    cpu::store(data_, v, place);
   }
 
-  LRN_BN_INLINE void store(int64_t at, Vec<Compute<T>> v, FirstLanes lanes) const {
-    cpu::store(data_ + at, v, lanes);
-  }
-
-  LRN_BN_INLINE void store(int64_t at, Vec<Compute<T>> v, AllLanes = {}) const {
-    T* const p = data_ + at;
+  template <class WholeLanes>
+  LRN_BN_INLINE void store(Vec<Compute<T>> v, Place<WholeLanes> place) const {
+    T* const p = data_ + place.at;
     const bool bypasses = kCanBypassCaches && (reinterpret_cast<uintptr_t>(p) & line_bits_) == 0;
     if constexpr (sizeof(T) == 2) {
       const Halves halves = isa::narrow(v, T{});
-      bypasses ? store_line(p, halves) : store_register(&p->bits, halves);
-    } else if (bypasses) {
+      if (LRN_BN_UNLIKELY(bypasses)) return store_line(p, halves);
+      prefetch(data_, place.later);
+      store_register(&p->bits, halves);
+    } else if (LRN_BN_UNLIKELY(bypasses)) {
       store_line(p, v.low);
       store_line(p + kRegisterLanes<T>, v.high);
     } else {
-      cpu::store(p, v);
+      cpu::store(data_, v, place);
     }
   }
 
@@ -56,13 +53,8 @@ class Destination {
  private:
   static constexpr uintptr_t kNever = ~uintptr_t{0};
 
-  // A smaller output would stay in the last cache, where the next op wants it. Each core has 4 MiB
-  // of that to itself, and a few cores have 32 MiB between them, for inputs too.
-  static bool is_worth_bypassing(int64_t size, int64_t run, const Context& context) {
-    constexpr int64_t kMiB = 1 << 20;
-    const int64_t least = std::max(12, 4 * context.threads()) * kMiB;
-    return !context.prefetches() && size * int64_t{sizeof(T)} >= least &&
-           run * sizeof(T) % kRegisterBytes == 0;
+  static bool may_bypass(int64_t run, const Context& context) {
+    return context.memory_access().bypasses_caches && run * sizeof(T) % kRegisterBytes == 0;
   }
 
   template <class Register>

@@ -199,6 +199,26 @@ LRN_BN_INLINE void prefetch(const T* base, int64_t index) {
   asm volatile("");  // or GCC drops calls to a function that only prefetches, as having no effect
 }
 
+// A vector of a tensor, and the one that a loop will come to a little later.
+template <class Lanes>
+struct Place {
+  int64_t at;
+  int64_t later;
+  Lanes lanes;
+};
+
+template <class T, class Lanes>
+LRN_BN_INLINE Vec<Compute<T>> load(const T* base, Place<Lanes> place) {
+  prefetch(base, place.later);
+  return load(base + place.at, place.lanes);
+}
+
+template <class T, class Lanes>
+LRN_BN_INLINE void store(T* base, Vec<Compute<T>> v, Place<Lanes> place) {
+  prefetch(base, place.later);
+  store(base + place.at, v, place.lanes);
+}
+
 template <class... Pointers>
 LRN_BN_INLINE void prefetch_all(int64_t index, Pointers... bases) {
   (prefetch(bases, index), ...);

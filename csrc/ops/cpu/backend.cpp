@@ -6,6 +6,8 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "ops/cpu/memory_access.h"
+
 #ifdef __linux__
 #include <sys/mman.h>
 #endif
@@ -15,34 +17,9 @@ namespace {
 
 std::atomic<const Kernels*> active_kernels{nullptr};
 
-// Fetching ahead in software gains on Intel's cores, and disturbs AMD's own prefetcher. Writing
-// past the caches goes the other way.
-bool gains_from_prefetching() {
-#ifdef __x86_64__
-  __builtin_cpu_init();
-  return !__builtin_cpu_is("amd");
-#else
-  return true;
-#endif
-}
-
-std::atomic<bool> prefetching{gains_from_prefetching()};
-
-}  // namespace
-
-const Kernels& kernels() {
-  const Kernels* table = active_kernels.load();
-  if (table == nullptr) throw std::runtime_error("no CPU kernels are loaded: import torch_lrn_bn");
-  return *table;
-}
-
-void* current_stream(int32_t) { return nullptr; }
-
-bool prefetches() { return prefetching.load(std::memory_order_relaxed); }
-
 // A large output comes fresh from the OS, and faulting it in 4 KiB at a time costs more than the
 // kernel that fills it.
-void prepare_output([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
   static const bool enabled = [] {
@@ -57,15 +34,26 @@ void prepare_output([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) 
 #endif
 }
 
+}  // namespace
+
+const Kernels& kernels() {
+  const Kernels* table = active_kernels.load();
+  if (table == nullptr) throw std::runtime_error("no CPU kernels are loaded: import torch_lrn_bn");
+  return *table;
+}
+
+void* current_stream(int32_t) { return nullptr; }
+
+void prepare_output(void* data, size_t bytes, Context& context) {
+  ask_for_huge_pages(data, bytes);
+  choose_memory_access(data, bytes, context);
+}
+
 }  // namespace lrn_bn::backend
 
 LRN_BN_EXPORT void torch_lrn_bn_use_cpu_kernels(const lrn_bn::Kernels* table) {
   lrn_bn::backend::active_kernels.store(table);
 }
-
-LRN_BN_EXPORT int torch_lrn_bn_prefetches() { return lrn_bn::backend::prefetches(); }
-
-LRN_BN_EXPORT void torch_lrn_bn_set_prefetching(int on) { lrn_bn::backend::prefetching = on != 0; }
 
 LRN_BN_EXPORT int torch_lrn_bn_cpu_runs(const char* instruction_set) {
   const std::string_view name = instruction_set;
