@@ -11,7 +11,7 @@ from torch.fx.proxy import TraceError
 from .._compat import children_of
 from .._fusion.sites import Site, kind
 from .._patterns import Chain, find_chain, is_torchs, nodes_between, writes_in_place
-from .stand_in import global_state_kept
+from .stand_in import quiet_and_alone
 from .tracing import Trace, can_wait, is_builtin, is_traceable, trace_paths
 
 
@@ -39,7 +39,7 @@ def analyze(model: nn.Module) -> Analysis:
     analysis = Analysis()
     # Layers that the modules traced so far have neither fused nor ruled out.
     undecided: set[nn.Module] = {layer for layer in model.modules() if can_wait(layer)}
-    with global_state_kept():
+    with quiet_and_alone():
         for owner in _children_first(model, set()):
             if is_traceable(owner) and any(can_wait(module) for module in owner.modules()):
                 _analyze_owner(owner, undecided, analysis)

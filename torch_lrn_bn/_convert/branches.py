@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch.fx.proxy import TraceError
 
 from .._fusion.sites import Path
+from .generators import ScratchGenerators
 
 # A variable, or None for a global, and the attributes that are read from it.
 Read = tuple[str | None, Path]
@@ -75,7 +76,7 @@ def watch(
 ) -> Iterator[None]:
     """Reports each function of the user's that is entered, and each branch in it. One thread."""
     rounds: Counter[tuple[CodeType, int]] = Counter()
-    importing = False
+    importing, generators = False, ScratchGenerators()
 
     def in_frame(frame: FrameType, event: str, _: Any) -> Any:
         if event == "opcode" and (branch := _branches(frame.f_code).get(frame.f_lasti)):
@@ -96,6 +97,7 @@ def watch(
         if not importing and frame.f_globals.get("__name__") == "importlib._bootstrap":
             importing = True
             return in_import
+        generators.before_running(frame.f_code)
         if importing or not is_users(frame):
             return None
         on_call(frame)
@@ -111,3 +113,4 @@ def watch(
             raise TraceError("it got out of sight")
     finally:
         sys.settrace(previous)
+        generators.close()

@@ -4,8 +4,6 @@ import contextlib
 import copy
 import enum
 import functools
-import random
-import sys
 import threading
 import types
 import warnings
@@ -125,14 +123,8 @@ _tracing = threading.RLock()
 
 
 @contextlib.contextmanager
-def global_state_kept() -> Iterator[None]:
-    """Restores the global generators, and silences what a forward says about traced values."""
-    with _tracing, contextlib.ExitStack() as saved:
-        saved.callback(random.setstate, random.getstate())
-        if numpy_random := sys.modules.get("numpy.random"):
-            saved.callback(numpy_random.set_state, numpy_random.get_state())
-        gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-        saved.enter_context(torch.random.fork_rng(gpus))
-        saved.enter_context(warnings.catch_warnings())
+def quiet_and_alone() -> Iterator[None]:
+    """Silences what a forward says about traced values."""
+    with _tracing, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield

@@ -1,0 +1,45 @@
+"""Keeps the random numbers that a traced forward draws out of the global generators.
+
+To restore a generator would make another thread draw again what it has drawn meanwhile. So they are
+left alone until traced code names a way to draw, and then moved to a stream that is not used again.
+"""
+
+import contextlib
+import functools
+import itertools
+import random
+import re
+import sys
+from types import CodeType
+
+import torch
+
+_DRAWS = re.compile(
+    r"rand(n|int|perm|range|om|bytes)?(_like|_)?|getrandbits|(manual_)?seed|sample|shuffle|choices?"
+    r"|(bernoulli|multinomial|normal|uniform|poisson|exponential|geometric|cauchy|log_normal)_?"
+    r"|permutation|gauss|triangular|\w+variate"
+)
+_streams = itertools.count()
+
+
+@functools.lru_cache(maxsize=4096)
+def _may_draw(code: CodeType) -> bool:
+    return any(map(_DRAWS.fullmatch, code.co_names))
+
+
+class ScratchGenerators(contextlib.ExitStack):
+    _is_active = False
+
+    def before_running(self, code: CodeType) -> None:
+        if self._is_active or not _may_draw(code):
+            return
+        self._is_active = True
+        self.callback(random.setstate, random.getstate())
+        seed = (random.getrandbits(32) + next(_streams)) % 2**32
+        random.seed(seed)
+        if numpy_random := sys.modules.get("numpy.random"):
+            self.callback(numpy_random.set_state, numpy_random.get_state())
+            numpy_random.seed(seed)
+        for generator in torch.default_generator, *torch.cuda.default_generators:
+            self.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(seed)
