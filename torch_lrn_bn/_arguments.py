@@ -38,13 +38,16 @@ def promote_under_autocast(x: Tensor, side_input: Tensor) -> tuple[Tensor, Tenso
 
 
 def _is_channels_last(x: Tensor) -> bool:
-    """Whether torch would call it so. A slice of such a tensor counts."""
+    """Whether torch would call it so. A slice of such a tensor counts.
+
+    Under vmap, `is_contiguous` takes no memory format.
+    """
     if x.dim() == 4:
         n, c, h, w = x.stride()
-        return n >= h >= w >= c > 0 or x.is_contiguous(memory_format=torch.channels_last)
+        return n >= h >= w >= c > 0 or x.movedim(1, -1).is_contiguous()
     if x.dim() == 5:
         n, c, d, h, w = x.stride()
-        return n >= d >= h >= w >= c > 0 or x.is_contiguous(memory_format=torch.channels_last_3d)
+        return n >= d >= h >= w >= c > 0 or x.movedim(1, -1).is_contiguous()
     return False
 
 
