@@ -164,6 +164,8 @@ class _Frozen(Handled):
         x = x.to(torch.promote_types(x.dtype, weight.dtype))  # as its product with a vector would
         if weight.dtype not in (x.dtype, torch.float32):
             return None
+        if torch.is_grad_enabled():  # its own forward keeps neither for backward
+            weight, bias = weight.clone(), bias.clone()
         eps = self.eps if self._handler.eps is None else self._handler.eps
         settings = Settings(eps, 1, NO_ACTIVATION, DEFAULT_SLOPE)
         return batch_norm.LayerCall(
