@@ -158,20 +158,26 @@ def test_drop_in_lays_its_result_out_as_torch_does(name):
             assert ours(x).stride() == stock(x).stride()
 
 
-@pytest.mark.parametrize(("eps", "training"), [(0.0, True), (-1.0, True), (-1.0, False)])
-def test_a_drop_in_treats_a_bad_eps_as_torch_does(eps, training):
+@pytest.mark.parametrize("cls", [nn.BatchNorm1d, nn.SyncBatchNorm, nn.FusedBatchNorm])
+@pytest.mark.parametrize("tracks", [True, False])
+def test_an_eps_of_0_trains_and_exports(cls, tracks):
+    layer, x = cls(1, eps=0.0, track_running_stats=tracks), torch.tensor([[9.0], [11.0]])
+    for call in layer, torch.export.export(layer, (x,)).module():
+        assert call(x).tolist() == [[-1.0], [1.0]]
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_drop_in_treats_a_negative_eps_as_torch_does(training):
     def outcome(layer):
         try:
             return layer.train(training)(torch.tensor([[9.0], [11.0]])).tolist()
         except (ValueError, RuntimeError) as error:
             return type(error)
 
-    layer = nn.BatchNorm1d(1, eps)
-    actual, expected = outcome(layer), outcome(torch.nn.BatchNorm1d(1, eps))
+    layer = nn.BatchNorm1d(1, -1.0)
+    actual, expected = outcome(layer), outcome(torch.nn.BatchNorm1d(1, -1.0))
     if isinstance(expected, type):
         assert (actual, layer.num_batches_tracked) == (expected, 0)
-    elif eps == 0:
-        assert actual == expected
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])

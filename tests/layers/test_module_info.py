@@ -47,5 +47,7 @@ def test_error_inputs(infos):
         pytest.skip("this torch has none")
     for error in info.module_error_inputs_func(info, "cpu", torch.float32, False, True):
         sample = error.module_error_input
+        if sample.constructor_input.kwargs.get("eps") == 0:
+            continue  # the listed difference
         with pytest.raises(error.error_type, match=error.error_regex):
             build(ours, sample)(*sample.forward_input.args)

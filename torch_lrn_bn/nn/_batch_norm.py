@@ -114,21 +114,17 @@ class DropInBatchNorm(BatchNormBase):
         if not isinstance(x, Tensor):
             return False
         training = self.training and not self.frozen
-        if self.eps <= 0:
-            self._refuse_eps_as_torch_would(training or self.running_mean is None)
+        of_batch = training or self.running_mean is None
+        if self.eps < 0:  # whose error depends on torch's version
+            vector = torch.ones(1)
+            F.batch_norm(torch.zeros(2, 1), vector, vector.clone(), training=of_batch, eps=self.eps)
         if not is_leaving_training(training):
             return False
         # torch's op can do none of these in a graph.
-        if is_exporting_to_onnx() and self.running_mean is None:
+        if (is_exporting_to_onnx() and self.running_mean is None) or (of_batch and self.eps == 0):
             return False
         is_special = self.momentum is None or self._biased_running_var
         return not training or not (is_special or self._peers() is not None)
-
-    def _refuse_eps_as_torch_would(self, of_batch: bool) -> None:
-        """That depends on its version. Running statistics take an eps of 0 under all of them."""
-        if of_batch or self.eps < 0:
-            vector = torch.ones(1)
-            F.batch_norm(torch.zeros(2, 1), vector, vector.clone(), training=of_batch, eps=self.eps)
 
     def _torchs_forward(self, x: Tensor) -> Tensor:
         self._check_input_dim(x)
