@@ -1,16 +1,17 @@
 """Every private name of torch that the package uses, looked up once.
 
-A missing name fails the import with a message, unless only fusion needs it: `convert` then warns
-and fuses nothing. Subclasses of torch's layers also override their documented private methods.
+A missing name fails the import with a message, unless only `convert`'s fusion or `save_memory`
+needs it: they then warn. Subclasses of torch's layers also override documented private methods.
 """
 
+import functools
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 
@@ -68,7 +69,8 @@ forward_grad_is_enabled = _required("torch._C:_is_fwd_grad_enabled")
 set_forward_grad_enabled = _required("torch.autograd.forward_ad:_set_fwd_grad_enabled")
 _transforms_are_active = _required("torch._C:_are_functorch_transforms_active")
 _graph_task_id = _required("torch._C:_current_graph_task_id")
-_top_hooks = _for_fusion("torch._C._autograd:_top_saved_tensors_default_hooks")
+_TOP_HOOKS = "torch._C._autograd:_top_saved_tensors_default_hooks"
+_top_hooks = _for_fusion(_TOP_HOOKS)
 
 
 def single_level_apply(name: str, **steps: Callable[..., Any]) -> Callable[..., Any]:
@@ -91,6 +93,11 @@ def is_in_backward() -> bool:
 def saved_tensor_hooks() -> Any:
     """The innermost pack and unpack hook, or None. `...` if this torch does not tell."""
     return ... if _top_hooks is None else _top_hooks(True)
+
+
+def missing_for_saving_memory() -> list[str]:
+    is_missing = _top_hooks is None or _find(_TOP_HOOKS) is None
+    return [_TOP_HOOKS.replace(":", ".")] if is_missing else []
 
 
 def version_of(tensor: Tensor | None) -> int:
@@ -159,16 +166,29 @@ def checkpoint_context(body: Any) -> Any:
     return body.meta.get("_checkpoint_context_fn")
 
 
+def is_held_outside(node: fx.Node) -> bool:
+    """Whether an input of Dynamo's graph comes from a module, a global or a closure."""
+    source = repr(getattr(node.meta.get("grapharg"), "source", None))
+    return any(mark in source for mark in ("NNModule", "Global", "is_derefed_cell_contents=True"))
+
+
+def forward_of(module: fx.GraphModule) -> Callable[..., object]:
+    """Dynamo's modules generate their code lazily, and would then run it as a module's call."""
+    assert module.code
+    return module.forward
+
+
 def let_inductor_choose_layouts(ops: list[OpOverload]) -> None:
-    if (add_constraint := _find("torch._inductor.lowering:add_layout_constraint")) is not None:
+    """Inductor holds an op to the traced layout only when it makes that op's fallback itself."""
+    if (make_fallback := _find("torch._inductor.lowering:make_fallback")) is not None:
         for op in ops:
-            add_constraint(op, None)
+            make_fallback(op, warn=False)
 
 
-def compile_with_inductor(module: Any, inputs: Any, mode: str | None, options: Any) -> Any:
-    settings = _required("torch._inductor:list_mode_options")(mode or "default") | (options or {})
-    compile_fx = _required("torch._inductor.compile_fx:compile_fx")
-    return compile_fx(module, inputs, config_patches=settings)
+def compile_with_inductor(
+    module: fx.GraphModule, inputs: Sequence[object], mode: str | None, options: object
+) -> Callable[..., object]:
+    return _required("torch:_TorchCompileInductorWrapper")(mode, options, None)(module, inputs)
 
 
 def all_gather_by_group_name(row: Tensor, ranks: int, group_name: str) -> Tensor:
@@ -181,6 +201,21 @@ def all_gather_by_group_name(row: Tensor, ranks: int, group_name: str) -> Tensor
 
 make_wrapper_tensor = _for_fusion("torch:Tensor._make_wrapper_subclass")
 _swap_contents = _for_fusion("torch._C:_swap_tensor_impl")
+assert_on_device = _required("torch:_assert_async")
+_dispatch_keys = _required("torch._C:_dispatch_keys")
+
+
+@functools.cache
+def _plain_keys(device: torch.device) -> object:
+    with torch.inference_mode(False):
+        return _dispatch_keys(torch.empty(0, device=device))
+
+
+def is_only_its_memory(tensor: Tensor) -> bool:
+    """Whether it is a strided view and no more: not sparse, nested, wrapped or negated."""
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return False
+    return _dispatch_keys(tensor) == _plain_keys(tensor.device)
 
 
 def become(tensor: Tensor, other: Tensor) -> None:

@@ -155,7 +155,9 @@ class Chain:
 
 
 def find_chain(
-    norm: fx.Node, objection: Callable[[Chain, fx.Node], str | None] = lambda chain, node: None
+    norm: fx.Node,
+    objection: Callable[[Chain, fx.Node], str | None],
+    step_of: Callable[[fx.Node], Step | None] = step_of,
 ) -> Chain:
     """Follows a norm's output for as long as nothing else sees a value on the way.
 

@@ -199,23 +199,25 @@ def test_inductor_gets_the_rest_and_in_eval_everything_that_folds():
     assert all("Inductor" in row.reason for row in evaluation)
 
 
-@pytest.mark.parametrize(
-    ("training", "given", "expected"),
-    [(True, {}, False), (True, {"layout_optimization": True}, True), (False, {}, None)],
-)
-def test_inductor_keeps_the_layout_of_a_cpu_model_in_training(
-    monkeypatch, training, given, expected
-):
-    seen = []
+FIRST_COMPILE = """
+import torch, torch._inductor.config as config
+from torch import nn
+config.force_disable_caches = True
+blocks = [m for _ in range(2) for m in (nn.Conv2d(80, 80, 3), nn.BatchNorm2d(80), nn.ReLU())]
+model, x = nn.Sequential(*blocks), torch.randn(2, 80, 7, 7)
+for config.layout_optimization in True, False:
+    torch.compiler.reset()
+    (compiled := torch.compile(model, backend="torch_lrn_bn_inductor"))(x)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        compiled(x)
+    norms = [e for e in profile.events() if e.name == "torch_lrn_bn::fused_batch_norm"]
+    print({event.structured_input_strides[0][1] == 1 for event in norms})
+"""
 
-    def compile_with_inductor(module, inputs, mode, options):
-        seen.append((options or {}).get("layout_optimization"))
-        return module.forward
 
-    monkeypatch.setattr(tlb._compat, "compile_with_inductor", compile_with_inductor)
-    model = networks.Residual(project=True).double().train(training)
-    torch.compile(model, backend=INDUCTOR, options=given)(batch())
-    assert seen == [expected]
+def test_the_ops_get_the_layout_that_inductor_is_set_to_choose_from_the_first_compile_on():
+    done = subprocess.run([sys.executable, "-c", FIRST_COMPILE], capture_output=True, text=True)
+    assert done.stdout.split() == ["{True}", "{False}"], done.stderr
 
 
 def test_it_needs_no_import_and_no_compiler(tmp_path):

@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from .._cuda_library import has_cuda_kernels
 from .._ops.batch_norm.arguments import Settings, Tracking
 from .._ops.batch_norm.layer import LayerCall, from_plain_tuples, run_in_graph
 from .._patterns import function_of, step_of
-from .values import are_equal, tensor_of, value_of
+from .values import are_equal, is_finite, tensor_of, value_of
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _PRODUCTS = (operator.mul, torch.mul, Tensor.mul)
@@ -42,7 +43,7 @@ def missing_kernel(x: Tensor | None) -> str | None:
 def find_norm(node: fx.Node) -> Norm | str | None:
     """A text says why a batch norm has to stay."""
     if node.target is run_in_graph:
-        is_ordinary = node.meta.get("rewritten") or tensor_of(node) is not None
+        is_ordinary = tensor_of(node) is not None
         return Norm(from_plain_tuples(*node.args)) if is_ordinary else missing_kernel(None)
     if node.target is F.batch_norm:
         return _torchs(node)
@@ -55,21 +56,49 @@ def _torchs(node: fx.Node) -> Norm | str:
     x, mean, variance = tensor_of(a["input"]), a["running_mean"], a["running_var"]
     if reason := missing_kernel(x) or missing_kernel(tensor_of(node)):
         return reason
-    for name in ("weight", "bias", "running_mean", "running_var"):
-        if a[name] is None:
-            continue
-        vector = tensor_of(a[name])
-        if vector is None or vector.dim() != 1 or vector.dtype not in (x.dtype, torch.float32):
-            return f"there is no kernel for its {name}"
-        if name.startswith("running") and (vector.requires_grad or not vector.is_contiguous()):
-            return f"its {name} is no plain buffer"
-    if type(a["training"]) is not bool or (mean is None) != (variance is None):
+    if reason := _unusual_vectors(a, x):
+        return reason
+    # Whether these run or raise is torch's to say.
+    if x.dim() < 2 or guard_or_false(x.numel() == 0):
+        return "its input is empty or has no channels"
+    if (
+        type(a["training"]) is not bool
+        or (mean is None) != (variance is None)
+        or (mean is None and not a["training"])
+        or not (is_finite(a["eps"]) and is_finite(a["momentum"]))
+    ):
         return "its arguments are unusual"
     settings = Settings(a["eps"], 1, NO_ACTIVATION, DEFAULT_SLOPE)
     tracking = Tracking(mean, variance, None, a["momentum"], guarded=False)
     return Norm(
         LayerCall(a["input"], a["weight"], a["bias"], None, settings, a["training"], tracking)
     )
+
+
+def _unusual_vectors(arguments: dict[str, Any], x: Tensor) -> str | None:
+    """torch takes vectors of one dtype: the input's, or float32 beside 16 bits."""
+    dtypes = set()
+    for name in ("weight", "bias", "running_mean", "running_var"):
+        if arguments[name] is None:
+            continue
+        vector = tensor_of(arguments[name])
+        if vector is None or vector.dim() != 1 or vector.device != x.device:
+            return f"there is no kernel for its {name}"
+        if name.startswith("running") and (vector.requires_grad or not vector.is_contiguous()):
+            return f"its {name} is no plain buffer"
+        dtypes.add(vector.dtype)
+    fits = dtypes <= {x.dtype} or (dtypes == {torch.float32} and x.dtype.itemsize == 2)
+    return None if fits else "its input and its vectors have dtypes that do not go together"
+
+
+def state_of(node: fx.Node) -> Sequence[object] | None:
+    """The statistics that a batch norm moves. None for any other node."""
+    norm = find_norm(node) if node.target in (run_in_graph, F.batch_norm) else None
+    return moved_state(norm.call) if isinstance(norm, Norm) else None
+
+
+def moved_state(call: LayerCall) -> Sequence[object]:
+    return call.tracking[:3] if call.of_batch else ()
 
 
 def counting_before(node: fx.Node) -> fx.Node | None:

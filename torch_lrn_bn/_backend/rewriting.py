@@ -8,49 +8,49 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from .._activations import ACTIVATIONS, NO_ACTIVATION, RELU
+from .._activations import ACTIVATIONS, NO_ACTIVATION
 from .._arguments import has_torchs_layout, laid_out_as_by_torch
 from .._backend_report import name_of
 from .._convert.report import LayerReport
 from .._ops.batch_norm.arguments import Tracking
-from .._ops.batch_norm.layer import LayerCall, as_plain_tuples, keeps_output, run_in_graph
+from .._ops.batch_norm.layer import (
+    LayerCall,
+    as_plain_tuples,
+    keeps_output,
+    needs_gradient,
+    run_in_graph,
+)
 from .._ops.dispatch import ops
 from .._ops.lrn import call_lrn, options_of_torchs
-from .._patterns import Chain, find_chain, function_of, nodes_between, step_of
-from .norms import Norm, counting_before, find_norm, missing_kernel, named_arguments
+from .._patterns import Chain, find_chain, nodes_between
+from .accesses import Accesses
+from .norms import (
+    Norm,
+    counting_before,
+    find_norm,
+    missing_kernel,
+    moved_state,
+    named_arguments,
+    state_of,
+)
+from .steps import step_in_graph, symbolic_slope
 from .values import (
-    Aliases,
     are_equal,
     forget_reshaped_examples,
     have_one_layout,
-    is_plain_call,
-    storages,
+    is_finite,
     tensor_of,
     value_of,
-    written_by,
 )
 
-# Their numbers decide what is rewritten. With dynamic shapes, Dynamo makes those symbolic too.
-_NEED_CONSTANTS = (F.leaky_relu, F.leaky_relu_, F.hardtanh, F.dropout, F.local_response_norm)
 _LEFT_TO_INDUCTOR = "Inductor can fold it into its neighbours"
-
-
-def _as_constant(argument: fx.Node) -> Any:
-    value = value_of(argument)
-    if isinstance(value, torch.SymFloat | torch.SymInt) and value.node.has_hint():
-        return float(value) if isinstance(value, torch.SymFloat) else int(value)  # and a guard
-    return argument
 
 
 class Rewriter:
     def __init__(self, graph: fx.Graph, for_inductor: bool) -> None:
         self.graph, self.for_inductor = graph, for_inductor
-        for node in graph.nodes:
-            node.meta["torch_lrn_bn"] = node.target in (run_in_graph, ops.lrn.default)
-            if function_of(node) in _NEED_CONSTANTS:
-                node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), _as_constant)
         forget_reshaped_examples(graph)
-        self.aliases = Aliases(graph)
+        self.accesses = Accesses(graph, state_of)
 
     def run(self) -> list[LayerReport]:
         reports = []
@@ -71,7 +71,7 @@ class Rewriter:
 
     def _add_node(self, function: Callable[..., Any], *args: Any) -> Any:
         node = self.graph.call_function(function, args)
-        node.meta.update(torch_lrn_bn=True, rewritten=True)
+        node.meta["rewritten"] = True
         return node
 
     def _input_like(self, x: Any, result: Tensor) -> Any:
@@ -84,6 +84,7 @@ class Rewriter:
     def _replace(self, nodes: list[fx.Node], new: fx.Node) -> None:
         """A value on the way has no user left, but those that read its shape."""
         new.meta = nodes[-1].meta | new.meta
+        self.accesses.note_replacement(nodes[-1], new)
         for node in reversed(nodes):
             node.replace_all_uses_with(new)
             self.graph.erase_node(node)
@@ -92,11 +93,11 @@ class Rewriter:
         x, *options = named_arguments(node).values()
         if reason := missing_kernel(tensor_of(x)) or missing_kernel(tensor_of(node)):
             return reason
-        if any(isinstance(option, fx.Node) for option in options):
-            return "its settings are not constants"
+        if not all(map(is_finite, options)) or value_of(x).dim() < 3:
+            return "its arguments are unusual"
         with self.graph.inserting_before(node):
             x = self._input_like(x, value_of(node))
-            new = self._add_node(call_lrn, x, *options_of_torchs(*options))
+            new = self._add_node(_torchs_lrn, x, *options)
         self._replace([node], new)
         return None
 
@@ -108,8 +109,12 @@ class Rewriter:
             return True, f"{add}{ACTIVATIONS[call.settings.activation].name}", None
         if self.for_inductor and not call.of_batch and node.target is not run_in_graph:
             return False, None, _LEFT_TO_INDUCTOR
+        keeps_statistics = node.target is F.batch_norm and value_of(node).requires_grad
+        read = call.tracking[:2] if keeps_statistics and not call.of_batch else ()
+        if not all(map(self.accesses.is_only_read, read)):
+            return False, None, "its statistics may change before backward reads them"
         first = norm.product or node
-        if reason := self._obstacle_to_moving(call, first, node):
+        if reason := self.accesses.obstacle_to_moving(first, node, (call.x, call.scale), ()):
             return False, None, reason
         if not self.for_inductor and (counting := counting_before(node)) is not None:
             call = call._replace(
@@ -117,21 +122,31 @@ class Rewriter:
             )
             norm = norm._replace(call=call)
             self.graph.erase_node(counting)
-        chain = find_chain(node, partial(self._objection, call, first))
+        chain = find_chain(node, partial(self._objection, call), step_in_graph)
+        self.accesses.note_move(first, chain.add or node)
         # The statistics move only as far as they must, which is to the add.
         with self.graph.inserting_before(chain.add or node):
             new = self._add_node(run_in_graph, *as_plain_tuples(self._fused_call(norm, chain)))
         self._replace([first, *chain.nodes] if norm.product else chain.nodes, new)
         return True, str(chain) or None, None if chain.activation else chain.reason
 
-    def _objection(self, call: LayerCall, first: fx.Node, chain: Chain, node: fx.Node) -> Any:
-        norm, result, step = value_of(chain.nodes[0]), tensor_of(node), step_of(node)
+    def _objection(self, call: LayerCall, chain: Chain, node: fx.Node) -> str | None:
+        step = step_in_graph(node)
         assert step is not None
-        if result is None and step.name != "add":
+        if step.name == "add":
+            return self._objection_to_add(call, chain, node)
+        if tensor_of(node) is None:
             return "the activation's result is reshaped in place"
-        if step.name != "add":
-            is_plain = all(map(is_plain_call, nodes_between(chain.nodes[-1], node)))
-            return None if is_plain else "a call that may do anything comes before its activation"
+        if self.accesses.modes_may_change(chain.nodes[-1], node):
+            return "a call that may do anything comes before its activation"
+        slope = symbolic_slope(node)
+        if slope and any(source.op != "placeholder" for source in slope.all_input_nodes):
+            return "its activation's slope is computed in the graph"
+        return None
+
+    def _objection_to_add(self, call: LayerCall, chain: Chain, node: fx.Node) -> str | None:
+        first = chain.nodes[0]
+        norm, result = value_of(first), tensor_of(node)
         side = tensor_of(next(arg for arg in node.args if arg not in chain.names))
         if call.side_input is not None:
             return "it is given a side input already"
@@ -144,70 +159,79 @@ class Rewriter:
         users = {user for name in chain.nodes for user in name.users} - set(chain.nodes)
         if min(users) < node:
             return "its shape is read before the add"
-        return self._obstacle_to_moving(call, first, node, chain.nodes)
-
-    def _obstacle_to_moving(
-        self, call: LayerCall, first: fx.Node, last: fx.Node, own: Any = ()
-    ) -> str | None:
-        """Why the call cannot be made at `last` rather than at `first`."""
-        state = storages(call.tracking[:3]) if call.of_batch else set()
-        read = storages([call.x, call.scale, call.offset, call.side_input, *call.tracking[:2]])
-        for node in nodes_between(first, last):
-            if node in own:
-                continue
-            if not is_plain_call(node):
-                return "a call that may do anything comes before the add"
-            other = find_norm(node)
-            if isinstance(other, Norm) and call.peers and other.call.peers:
-                return "another layer synchronises before the add"
-            written = written_by(node)
-            if isinstance(other, Norm) and other.call.of_batch:
-                written = storages(other.call.tracking[:3])
-            # Inputs of the graph may overlap at a later call, which no guard rules out.
-            may_overlap = not isinstance(other, Norm) and _writes_float_input(node, self.aliases)
-            if written & read or may_overlap or state & storages(node.all_input_nodes):
-                return "what it uses is touched before the add"
-        return None
+        if call.peers and any(map(_synchronises, nodes_between(first, node))):
+            return "another layer synchronises before the add"
+        reads = (call.x, call.scale, call.offset, *call.tracking[:2])
+        return self.accesses.obstacle_to_moving(first, node, reads, moved_state(call))
 
     def _fused_call(self, norm: Norm, chain: Chain) -> LayerCall:
         call, node = norm.call, chain.nodes[0]
-        x, side_input = call.x, chain.side_input or call.side_input
-        if norm.product:
-            x = self._input_like(x, value_of(node))
-        elif node.target is F.batch_norm and not has_torchs_layout(value_of(x)):
-            x = self._add_node(laid_out_as_by_torch, x)  # unlike the example of its result
-        settings = call.settings
         if step := chain.activation:
-            settings = settings._replace(
-                activation=step.activation, negative_slope=step.negative_slope
+            slope: Any = symbolic_slope(chain.nodes[-1])
+            if slope is not None and slope > (chain.add or node):
+                (chain.add or node).prepend(slope)
+            settings = call.settings._replace(
+                activation=step.activation, negative_slope=slope or step.negative_slope
             )
+            call = call._replace(settings=settings)
+        side_input = chain.side_input or call.side_input
         examples = call._replace(scale=value_of(call.scale), offset=value_of(call.offset))
-        by_y = keeps_output(examples, side_input, chain.activation)
-        # Backward gets copies of what the model's own ops did not keep, and it might overwrite.
-        if (
-            settings.activation not in (NO_ACTIVATION, RELU)
-            and not by_y
-            and value_of(chain.nodes[-1]).requires_grad
-        ):
-            position = chain.add or node
-            if side_input is not None and not self.aliases.stays_unchanged(side_input, position):
-                side_input = self._add_node(torch.clone, side_input)
-            if norm.product and not self.aliases.stays_unchanged(call.x, position):
-                x = self._add_node(torch.clone, x)
+        call = call._replace(
+            side_input=side_input, masks_by_y=keeps_output(examples, side_input, step)
+        )
+        if value_of(chain.nodes[-1]).requires_grad:
+            call = self._with_copies(call, norm, chain)
         if norm.product:
+            x = self._input_like(call.x, value_of(node))
             scale, offset = (self._add_node(torch.flatten, v) for v in (call.scale, call.offset))
             zeros, ones = (self._add_node(f, scale) for f in (torch.zeros_like, torch.ones_like))
-            call = call._replace(scale=scale, offset=offset, tracking=Tracking(zeros, ones))
-        return call._replace(x=x, side_input=side_input, settings=settings, masks_by_y=by_y)
+            return call._replace(x=x, scale=scale, offset=offset, tracking=Tracking(zeros, ones))
+        if node.target is F.batch_norm and not has_torchs_layout(value_of(call.x)):
+            return call._replace(x=self._add_node(laid_out_as_by_torch, call.x))
+        return call
+
+    def _with_copies(self, call: LayerCall, norm: Norm, chain: Chain) -> LayerCall:
+        """Backward gets copies of what the model's own ops did not keep, and it might overwrite."""
+        position, operands = chain.add or chain.nodes[0], (call.x, call.scale, call.offset)
+
+        def copy(value: Any, function: Callable[..., Any] = torch.clone, *more: object) -> Any:
+            if value is None or self.accesses.stays_unchanged(value, position):
+                return value
+            new = self._add_node(function, value, *more)
+            new.meta["example_value"] = value_of(value)
+            return new
+
+        x, scale, offset, side_input = *operands, call.side_input
+        recomputes = call.settings.activation != NO_ACTIVATION and not call.masks_by_y
+        if recomputes:
+            side_input = copy(side_input)
+        if recomputes and norm.product:
+            x = copy(x)
+        # A norm that needs no gradient itself keeps nothing.
+        if chain.add and not any(map(_is_trained, operands)):
+            scale = copy(scale, _copy_unless_kept, *operands)
+            if x is call.x and (recomputes or call.of_batch):
+                x = copy(x, _copy_unless_kept, *operands)
+        if not (_is_trained(offset) and self.accesses.is_only_read(offset)):
+            offset = copy(offset)
+        return call._replace(x=x, scale=scale, offset=offset, side_input=side_input)
 
 
-def _writes_float_input(node: fx.Node, aliases: Aliases) -> bool:
-    """The counter of another batch norm is an input too, but of integers."""
-    is_float = any(
-        isinstance(value, Tensor) and value.is_floating_point()
-        for value in map(value_of, node.all_input_nodes)
-    )
-    return is_float and bool(written_by(node) & aliases.inputs)
+def _is_trained(node: object) -> bool:
+    """An example shows how its tensor ends up, but a leaf has been one all along."""
+    return (example := tensor_of(node)) is not None and example.requires_grad and example.is_leaf
+
+
+def _synchronises(node: fx.Node) -> bool:
+    return node.target is run_in_graph and node.args[-1] is not None
+
+
+def _copy_unless_kept(tensor: Tensor, x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+    return tensor if needs_gradient(x, scale, offset) else tensor.clone()
+
+
+def _torchs_lrn(x: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:
+    return call_lrn(x, *options_of_torchs(size, alpha, beta, k))
 
 
 def _laid_out(x: Tensor, axes: tuple[int, ...]) -> Tensor:

@@ -106,6 +106,10 @@ def records_gradient(call: LayerCall) -> bool:
     )
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
 def has_fixed_statistics(call: LayerCall) -> bool:
     if call.of_batch:
         return True
@@ -193,9 +197,15 @@ def with_tail(
             settings.epsilon, settings.channel_dim, step.activation, step.negative_slope
         )
     by_y = keeps_output(call, side_input, step)
-    if settings.activation not in (NO_ACTIVATION, RELU) and not by_y and torch.is_grad_enabled():
-        x = x if original_keeps_input else x.clone()
-        side_input = side_input if side_input is None else side_input.clone()
+    if torch.is_grad_enabled():
+        recomputes = settings.activation != NO_ACTIVATION and not by_y
+        if needs_gradient(side_input) and not needs_gradient(x, scale, offset):
+            original_keeps_input = False  # a norm that needs no gradient itself keeps nothing
+            scale, offset = (v if v is None else v.clone() for v in (scale, offset))
+        if not original_keeps_input and (recomputes or of_batch):
+            x = x.clone()
+        if recomputes and side_input is not None:
+            side_input = side_input.clone()
     return LayerCall(x, scale, offset, side_input, settings, of_batch, tracking, by_y, peers)
 
 
