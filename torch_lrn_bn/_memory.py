@@ -1,11 +1,14 @@
 """`save_memory`: what saves one of this package's outputs gets a recipe for it instead.
 
 The recipe hangs on the output's `grad_fn`, so views find it through their base, and an output that
-has since been written to has either another `grad_fn` or another version.
+has since been written to has another `grad_fn`, version or storage. Writes that change none of
+those show in sampled values.
 """
 
 import contextlib
+import functools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import _compat, _samples
 from ._compat import base_of, is_transformed, saved_tensor_hooks, version_of
 
 # A residual output needs the one before it. This bounds the recursion and what is alive at once.
@@ -47,19 +51,41 @@ class _Recipe:
         self.compute, self.inputs = compute, inputs
         self.chain = 1 + max(saved.chain for saved in inputs)
         self.version, self.dtype = version_of(output), output.dtype
-        self.address = output.untyped_storage().data_ptr()
+        self.storage, self.elements = weakref.ref(output.untyped_storage()), output.numel()
+        self.sample = self.sample_of(output) if _samples.are_at_hand(output) else None
+        self.stream = torch.cuda.current_stream(output.device) if output.is_cuda else None
         self.uses: weakref.WeakSet[_Use] = weakref.WeakSet()
         self.waiting: weakref.WeakSet[_Use] = weakref.WeakSet()
         self.output: Tensor | None = None
 
-    def describes(self, tensor: Tensor) -> bool:
-        return (
-            version_of(tensor) == self.version
-            and tensor.dtype == self.dtype
-            and tensor.untyped_storage().data_ptr() == self.address
-        )
+    def sample_of(self, tensor: Tensor) -> Tensor:
+        return _samples.sample(tensor, self.elements)
+
+    def use_for(self, tensor: Tensor) -> "_Use | None":
+        """None if the tensor no longer shows that output."""
+        if (
+            version_of(tensor) != self.version
+            or tensor.dtype != self.dtype
+            or tensor.untyped_storage() is not self.storage()
+        ):
+            return None
+        sample = self.sample_of(tensor)
+        if self.sample is None:
+            return _Use(self, tensor, sample)
+        return _Use(self, tensor, self.sample) if _samples.are_same(sample, self.sample) else None
 
     def serve(self, use: "_Use") -> Tensor:
+        """It is computed on the stream that first made it, which any other waits for."""
+        stream = self.stream
+        if stream is None or stream == (current := torch.cuda.current_stream(stream.device)):
+            return self._serve(use)
+        with torch.cuda.stream(stream):
+            output = self._serve(use)
+        current.wait_stream(stream)
+        output.record_stream(current)
+        return output
+
+    def _serve(self, use: "_Use") -> Tensor:
         output = self.output
         if output is None:
             with torch.no_grad():
@@ -73,14 +99,16 @@ class _Recipe:
 class _Use:
     """A saved view of an output that has a recipe."""
 
-    def __init__(self, recipe: _Recipe, tensor: Tensor) -> None:
-        self.recipe, self.chain = recipe, recipe.chain
+    def __init__(self, recipe: _Recipe, tensor: Tensor, sample: Tensor) -> None:
+        self.recipe, self.chain, self.sample = recipe, recipe.chain, sample
         self.view = (tensor.shape, tensor.stride(), tensor.storage_offset())
         self.keeps_alive: object = None
         recipe.uses.add(self)
 
     def get(self) -> Tensor:
-        return self.recipe.serve(self).as_strided(*self.view)
+        output = self.recipe.serve(self)
+        _samples.require_same(self.recipe.sample_of(output), self.sample)
+        return output.as_strided(*self.view)
 
 
 class _State(threading.local):
@@ -93,19 +121,16 @@ class _State(threading.local):
 _state = _State()
 
 
-def _recipe_of(tensor: Tensor) -> _Recipe | None:
-    reference = getattr(base_of(tensor).grad_fn, "output_recipe", None)
-    recipe = reference and reference()
-    return recipe if recipe is not None and recipe.describes(tensor) else None
-
-
 def _is_ordinary(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.is_nested
+    return type(tensor) is Tensor and _compat.is_only_its_memory(tensor)
 
 
 def _save(tensor: Tensor) -> _Kept | _Use:
-    recipe = _recipe_of(tensor) if _is_ordinary(tensor) else None
-    return _Kept(tensor) if recipe is None else _Use(recipe, tensor)
+    if not _is_ordinary(tensor):
+        return _Kept(tensor)
+    reference = getattr(base_of(tensor).grad_fn, "output_recipe", None)
+    recipe = reference and reference()
+    return (recipe and recipe.use_for(tensor)) or _Kept(tensor)
 
 
 def _pack(tensor: Tensor) -> _Kept | _Use:
@@ -121,20 +146,21 @@ def _unpack(saved: _Kept | _Use) -> Tensor:
     return saved.get()
 
 
-def _is_free(tensor: Tensor, is_saved: bool) -> bool:
-    """Whether a recipe can have it without keeping anything more alive."""
-    if not _is_ordinary(tensor):
-        return False
-    if (recipe := _recipe_of(tensor)) is not None:
-        return recipe.chain < _LONGEST_CHAIN
+@functools.cache
+def _hooks() -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Dynamo would compile them where it has left an op, such as an LSTM, to run eagerly."""
+    return torch.compiler.disable(_pack), torch.compiler.disable(_unpack)
+
+
+def _is_kept(tensor: Tensor) -> bool:
     kept = _state.kept.get(tensor.untyped_storage().data_ptr())
-    return is_saved or (kept is not None and kept.version == version_of(tensor))
+    return kept is not None and kept.version == version_of(tensor)
 
 
 def is_saving() -> bool:
     if torch.compiler.is_dynamo_compiling() or _state.depth == 0:
         return False
-    return saved_tensor_hooks() == (_pack, _unpack)
+    return saved_tensor_hooks() == _hooks()
 
 
 def offer_recipe(
@@ -146,14 +172,26 @@ def offer_recipe(
     saves_side_input: bool = False,
 ) -> None:
     """From a Function that saves `x`, where `is_saving()`: compute(x[, side_input]) is `output`."""
-    if not (_is_ordinary(x) and _is_ordinary(output) and any(ctx.needs_input_grad)):
+    tensors = [x] if side_input is None else [x, side_input]
+    if not (any(ctx.needs_input_grad) and all(map(_is_ordinary, [output, *tensors]))):
         return
-    if (recipe := _recipe_of(x)) is not None and recipe.chain >= _LONGEST_CHAIN:
+    inputs = [_save(tensor) for tensor in tensors]
+    if any(saved.chain >= _LONGEST_CHAIN for saved in inputs):
         return
-    if side_input is None or _is_free(side_input, saves_side_input):
-        inputs = [_save(tensor) for tensor in (x, side_input) if tensor is not None]
+    # A recipe must keep nothing more alive.
+    if side_input is None or saves_side_input or inputs[1].chain or _is_kept(side_input):
         _state.newest = _Recipe(output, compute, inputs)
         ctx.output_recipe = weakref.ref(_state.newest)
+
+
+def _can_act() -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    if missing := _compat.missing_for_saving_memory():
+        message = f"this torch has no {missing[0]}, so save_memory() saves nothing"
+        warnings.warn(message, stacklevel=4)
+        return False
+    return not is_transformed() and saved_tensor_hooks() is None
 
 
 @contextlib.contextmanager
@@ -169,12 +207,12 @@ def save_memory() -> Iterator[None]:
         ...     loss = criterion(model(x), target)
         >>> loss.backward()
     """
-    if torch.compiler.is_dynamo_compiling() or is_transformed() or saved_tensor_hooks() is not None:
+    if not _can_act():
         yield
         return
     _state.depth += 1
     try:
-        with torch.autograd.graph.saved_tensors_hooks(_pack, _unpack):
+        with torch.autograd.graph.saved_tensors_hooks(*_hooks()):
             yield
     finally:
         _state.depth -= 1
