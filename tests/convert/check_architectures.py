@@ -7,7 +7,7 @@ import pickle
 import pytest
 import reference
 import torch
-from equivalence import FusedCalls
+from equivalence import FusedCalls, convert
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -17,7 +17,7 @@ from benchmarks.architectures import ARCHITECTURES, loss_of, tensors_in
 ACTIVATIONS = {"relu", "relu6", "hardtanh", "leaky_relu", "silu", "hardswish", "gelu"}
 ROUTES = {
     "backend": lambda model: torch.compile(model, backend="torch_lrn_bn"),
-    "convert": tlb.convert,
+    "convert": convert,
 }
 rows = {}
 
@@ -139,7 +139,7 @@ def test_timms_own_tools_and_layers():
     x = torch.randn(2, 3, 32, 32)
     expected = model.eval()(x)
     frozen = norm_act.freeze_batch_norm_2d(copy.deepcopy(model))
-    torch.testing.assert_close(tlb.convert(frozen)(x), expected)
+    torch.testing.assert_close(convert(frozen)(x), expected)
     assert len(tlb.conversion_report(frozen).fused) == 35
     for tool in norm_act.convert_sync_batchnorm, norm_act.freeze_batch_norm_2d:
         fused = nn.Sequential(tlb.nn.FusedBatchNorm(4, activation="relu"))
@@ -152,7 +152,7 @@ def test_monais_tensors_are_fused():
 
     original = randomized(ARCHITECTURES["monai BasicUNet"]())
     x = MetaTensor(torch.randn(2, 3, 32, 32, dtype=torch.float64), meta={"name": "scan"})
-    model = tlb.convert(copy.deepcopy(original))
+    model = convert(copy.deepcopy(original))
     with FusedCalls() as calls:
         y = model(x)
     assert (len(calls.patterns), type(y), y.meta["name"]) == (18, MetaTensor, "scan")

@@ -37,9 +37,14 @@ def randomized(model):
     return model
 
 
+def convert(model, **options):
+    """The planner is tested on tensors that are too small to be worth waiting for."""
+    return torch_lrn_bn.convert(model, min_elements=0, **options)
+
+
 def pair(model):
     original = randomized(model)
-    return original, torch_lrn_bn.convert(copy.deepcopy(original))
+    return original, convert(copy.deepcopy(original))
 
 
 class FusedCalls(TorchDispatchMode):

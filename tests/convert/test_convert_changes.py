@@ -8,11 +8,11 @@ import weakref
 import networks
 import pytest
 import torch
-from equivalence import assert_same, batch, conv, fused_calls, norm, pair
+from equivalence import assert_same, batch, conv, convert, fused_calls, norm, pair
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from torch_lrn_bn import conversion_report, convert, revert
+from torch_lrn_bn import conversion_report, revert
 
 
 class Steered(nn.Module):

@@ -15,6 +15,7 @@ from equivalence import (
     assert_same,
     batch,
     conv,
+    convert,
     fused_calls,
     norm,
     pair,
@@ -24,7 +25,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import torch_lrn_bn
-from torch_lrn_bn import conversion_report, convert, revert
+from torch_lrn_bn import conversion_report, revert
 from torch_lrn_bn import nn as ours
 
 

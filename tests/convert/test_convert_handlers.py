@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from equivalence import CHANNELS, assert_same, batch, conv, fused_calls, pair
+from equivalence import CHANNELS, assert_same, batch, conv, convert, fused_calls, pair
 from other_libraries import FAMILIES, NormAct
 from programs import Frozen
 from torch import nn
@@ -34,10 +34,10 @@ def test_a_handled_layer_is_still_one_of_its_library(tmp_path):
         assert_same(original, torch.load(tmp_path / "model", weights_only=True))
 
 
-@pytest.mark.parametrize("first", [tlb.convert, tlb.convert_sync_batchnorm])
+@pytest.mark.parametrize("first", [convert, tlb.convert_sync_batchnorm])
 def test_it_synchronises_and_keeps_its_activation(first):
     original = pair(nn.Sequential(NormAct(nn.SiLU())))[0]
-    model = tlb.convert(tlb.convert_sync_batchnorm(first(copy.deepcopy(original))))
+    model = convert(tlb.convert_sync_batchnorm(first(copy.deepcopy(original))))
     model = pickle.loads(pickle.dumps(model))
     assert isinstance(model[0], tlb.nn.SyncBatchNorm) and fused_calls(model, batch()) == ["silu"]
     assert_same(original, model)
@@ -81,9 +81,7 @@ def test_a_frozen_network_keeps_no_more_than_the_original(route, kind):
         model[3].eval().requires_grad_(False)
     x = batch((3, CHANNELS, 12, 12))
     expected = kept_bytes(model, x)
-    call = (
-        tlb.convert(model) if route == "convert" else torch.compile(model, backend="torch_lrn_bn")
-    )
+    call = convert(model) if route == "convert" else torch.compile(model, backend="torch_lrn_bn")
     call(x)
     assert kept_bytes(call, x) <= min(expected, 4 * x.nbytes)
 
@@ -96,7 +94,7 @@ def test_a_frozen_layer_promotes_and_lets_its_input_be_overwritten():
 
     assert_same(*pair(Overwriting(Frozen(), nn.SiLU())))
     original, x = Frozen(), batch().bfloat16()
-    torch.testing.assert_close(tlb.convert(copy.deepcopy(original))(x), original(x))
+    torch.testing.assert_close(convert(copy.deepcopy(original))(x), original(x))
 
 
 def test_a_bad_registration_is_refused():
@@ -138,3 +136,28 @@ def test_inference_follows_changes_to_the_activation():
         for model in models:
             change(model)
         torch.testing.assert_close(*(model(x) for model in models))
+
+
+def test_without_fusion_a_layers_own_activation_runs_by_itself():
+    original, converted = pair(NormAct(nn.SiLU()))
+    model = pickle.loads(pickle.dumps(convert(converted, fuse=False)))
+    assert fused_calls(model, batch()) == tlb.conversion_report(model).fused == []
+    with torch.no_grad():
+        assert fused_calls(model.eval(), batch()) == []
+    assert_same(original, model)
+    assert fused_calls(convert(model), batch()) == ["silu"]
+
+
+def test_a_layer_that_is_only_synchronised_is_reported_as_it_runs():
+    model = tlb.convert_sync_batchnorm(NormAct(nn.SiLU()).double())
+    assert fused_calls(model, batch()) == [tlb.conversion_report(model).layers[0].fused] == ["silu"]
+
+
+@pytest.mark.parametrize("activation", [nn.Identity(), nn.ReLU(), nn.SiLU()])
+def test_a_frozen_layer_may_load_a_state_dict_before_backward(activation):
+    gradients, x, other = [], batch().requires_grad_(), Frozen().state_dict()
+    for model in pair(nn.Sequential(Frozen(), activation)):
+        y = model(x)
+        model[0].load_state_dict(other)
+        gradients.append(torch.autograd.grad(y.sin().sum(), x))
+    torch.testing.assert_close(*gradients)

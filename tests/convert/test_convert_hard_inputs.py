@@ -3,21 +3,26 @@
 import cProfile
 import functools
 import gc
+import pickle
 import pstats
+import queue
+import random
 import threading
 import types
 import warnings
+from functools import partial
 
 import networks
 import numpy as np
 import pytest
 import torch
-from equivalence import CHANNELS, assert_same, batch, conv, fused_calls, norm, pair
+from equivalence import CHANNELS, assert_same, batch, conv, convert, fused_calls, norm, pair
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from torch_lrn_bn import conversion_report, convert
+import torch_lrn_bn as tlb
+from torch_lrn_bn import conversion_report
 
 DETOUR = None
 
@@ -380,11 +385,74 @@ def test_cross_map_lrn_is_left_because_it_is_not_lrn():
     assert not torch.allclose(*ends)
 
 
-def test_small_tensors_are_not_fused_in_inference():
-    model = convert(nn.Sequential(norm(), nn.ReLU())).double().eval()
-    with torch.no_grad():
-        assert fused_calls(model, batch()) == []
-        assert fused_calls(model, batch((2, CHANNELS, 512, 512))) == ["relu"]
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    ("min_elements", "side", "fused"),
+    [(None, 5, []), (None, 512, ["relu"]), (0, 1, ["relu"]), (200, 5, ["relu"]), (201, 5, [])],
+)
+def test_small_tensors_are_not_waited_for(training, min_elements, side, fused):
+    model = nn.Sequential(norm(), nn.ReLU()).double().train(training)
+    tlb.convert(model, min_elements=min_elements)
+    for each in model, pickle.loads(pickle.dumps(model)):
+        with torch.set_grad_enabled(training):
+            assert fused_calls(each, batch((2, CHANNELS, side, side))) == fused
+
+
+@pytest.mark.parametrize("bad", [-1, 0.5, "1", True])
+def test_a_bad_min_elements_changes_nothing(bad):
+    with pytest.raises((TypeError, ValueError), match="min_elements must be"):
+        tlb.convert(layer := norm(), min_elements=bad)
+    assert type(layer) is nn.BatchNorm2d
+
+
+HOOKS = {}
+DRAWS = {"torch": lambda: torch.rand(()).item(), "Python": random.random, "NumPy": np.random.rand}
+
+
+@pytest.mark.parametrize("generator", DRAWS)
+@pytest.mark.parametrize("forward_draws", [False, True])
+def test_another_thread_draws_no_number_twice(generator, forward_draws):
+    numbers = queue.SimpleQueue()
+
+    def draw_meanwhile():
+        thread = threading.Thread(target=lambda: numbers.put(DRAWS[generator]()))
+        thread.start()
+        thread.join()
+
+    class Drawing(nn.Sequential):
+        def forward(self, x):
+            return x + torch.rand(()) + random.random() + np.random.rand()
+
+    class Pausing(nn.Sequential):
+        def forward(self, x):
+            x = self[0].forward(x)
+            HOOKS["pause"]()
+            return self[1](x).relu()
+
+    def seed():
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+
+    seed()
+    HOOKS["pause"] = draw_meanwhile
+    convert(Pausing(Drawing() if forward_draws else nn.Identity(), norm()))
+    during = [numbers.get() for _ in range(numbers.qsize())]
+    after = [DRAWS[generator]() for _ in range(5)]
+    assert during and len({*during, *after}) == len(during) + 5
+    seed()
+    expected = after if forward_draws else during + after
+    assert expected == [DRAWS[generator]() for _ in expected]
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_vmap_over_an_ensemble_and_over_an_inner_axis(training):
+    results, x = [], batch((3, 2, CHANNELS, 5, 5))
+    pairs = [pair(nn.Sequential(conv(), norm(), nn.ReLU()).train(training)) for _ in range(2)]
+    for models in zip(*pairs, strict=True):
+        state = torch.func.stack_module_state(models)
+        call = partial(torch.func.functional_call, models[0])
+        ensemble = torch.vmap(call, (0, None))(state, x[:, 0])
+        results.append((ensemble, state[1], torch.vmap(models[0][1].eval(), in_dims=1)(x)))
+    torch.testing.assert_close(*results)
 
 
 def test_without_a_torch_internal_it_warns_and_runs_unfused(monkeypatch):

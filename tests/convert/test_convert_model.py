@@ -10,6 +10,7 @@ from equivalence import (
     CHANNELS,
     assert_same,
     batch,
+    convert,
     fused_calls,
     norm,
     pair,
@@ -19,7 +20,7 @@ from equivalence import (
 from torch import nn
 from torch.nn.utils import parametrize
 
-from torch_lrn_bn import conversion_report, convert, convert_sync_batchnorm, revert
+from torch_lrn_bn import conversion_report, convert_sync_batchnorm, revert
 from torch_lrn_bn import nn as ours
 
 

@@ -6,13 +6,12 @@ import torch
 from equivalence import (
     assert_same,
     batch,
+    convert,
     fused_calls,
     pair,
 )
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-from torch_lrn_bn import convert
 
 
 def test_compile_in_one_graph():

@@ -6,6 +6,7 @@ import other_libraries  # noqa: F401  (registers the handler for the programs' f
 import programs
 import pytest
 import torch
+from equivalence import convert
 
 import torch_lrn_bn as tlb
 
@@ -25,7 +26,7 @@ def test_convert(seeds):
     fused = []
 
     def rewrite(model):
-        fused.append(tlb.conversion_report(tlb.convert(model)).fused)
+        fused.append(tlb.conversion_report(convert(model)).fused)
         return model
 
     assert sum(programs.compare(seed, rewrite) for seed in seeds) > 3 * len(seeds)
@@ -47,7 +48,7 @@ def test_backend(seeds):
 @seeds(120)
 def test_save_memory_changes_no_bit(seeds):
     for seed in seeds:
-        model, x = tlb.convert(programs.generate(seed)), torch.randn(3, 4, 3, 3).double()
+        model, x = convert(programs.generate(seed)), torch.randn(3, 4, 3, 3).double()
         results = []
         for call in (plain := copy.deepcopy(model)), tlb.save_memory()(model):
             each = plain if call is plain else model

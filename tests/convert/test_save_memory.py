@@ -10,7 +10,7 @@ import networks
 import pytest
 import torch
 import torch.nn.functional as F
-from equivalence import CHANNELS, batch, conv, norm, randomized, step
+from equivalence import CHANNELS, batch, conv, convert, norm, randomized, step
 from other_libraries import FAMILIES
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -20,7 +20,7 @@ from torch_lrn_bn import save_memory
 
 MODELS = {name: make for name, (make, _, _) in FAMILIES.items()}
 MODELS |= {"resnet": networks.resnet, "dense": networks.Dense, "inception": networks.Inception}
-ROUTES = {"convert": tlb.convert, "backend": lambda m: torch.compile(m, backend="torch_lrn_bn")}
+ROUTES = {"convert": convert, "backend": lambda m: torch.compile(m, backend="torch_lrn_bn")}
 
 
 class Saving(nn.Sequential):
@@ -174,7 +174,7 @@ def test_parameters_and_statistics_that_move_before_backward():
 
 
 def test_double_backward_and_autocast():
-    model, x = tlb.convert(randomized(networks.resnet())).float(), batch().float().requires_grad_()
+    model, x = convert(randomized(networks.resnet())).float(), batch().float().requires_grad_()
     results = []
     for context in contextlib.nullcontext, save_memory:
         with context(), torch.autocast("cpu", torch.bfloat16):
@@ -193,9 +193,7 @@ def test_checkpoints_inside_and_around(inside, reentrant):
 
     def network(wrap):
         torch.manual_seed(0)
-        return tlb.convert(
-            randomized(nn.Sequential(layer(), Checkpointed(wrap(networks.resnet()))))
-        )
+        return convert(randomized(nn.Sequential(layer(), Checkpointed(wrap(networks.resnet())))))
 
     x, plain = batch(), network(nn.Sequential)
     saving = Saving(network(nn.Sequential)) if inside else network(Saving)

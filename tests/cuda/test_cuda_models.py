@@ -14,7 +14,7 @@ from torch_lrn_bn._ops.batch_norm.sync import Peers
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ROUTES = {
-    "convert": tlb.convert,
+    "convert": lambda model: tlb.convert(model, min_elements=0),
     "backend": lambda model: torch.compile(model, backend=_backend.without_codegen),
 }
 
@@ -115,8 +115,33 @@ def test_the_synchronised_phases_in_a_group_of_one(device, monkeypatch):
     monkeypatch.setattr(tlb.nn.SyncBatchNorm, "_peers", lambda _: Peers(dist.group.WORLD, 1))
     try:
         names = check_route(
-            lambda model: tlb.convert_sync_batchnorm(tlb.convert(model)), *network_and_input(device)
+            lambda model: tlb.convert_sync_batchnorm(ROUTES["convert"](model)),
+            *network_and_input(device),
         )
     finally:
         dist.destroy_process_group()
     assert "torch_lrn_bn::_batch_norm_moments" in names
+
+
+@pytest.mark.cuda
+@needs_gpu
+def test_save_memory_waits_for_no_device_and_serves_two_streams():
+    layer = tlb.nn.FusedBatchNorm(64, activation="silu").cuda()
+    x = torch.randn(32, 64, 128, 128, device="cuda")
+    weights = [torch.ones_like(x, requires_grad=True) for _ in range(2)]
+    streams, losses = [torch.cuda.Stream() for _ in weights], []
+    expected = layer(x).detach()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with tlb.save_memory():
+            y = layer(x)
+            for stream, weight in zip(streams, weights, strict=True):
+                stream.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(stream):
+                    losses.append((y * weight).sum())
+        for stream in streams:
+            torch.cuda.current_stream().wait_stream(stream)
+        gradients = torch.autograd.grad(sum(losses), weights)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(torch.equal(gradient, expected) for gradient in gradients)

@@ -7,7 +7,8 @@ import torch
 from gloo_ranks import needs_gloo, run_ranks, share
 from torch.nn.parallel import DistributedDataParallel
 
-from torch_lrn_bn import convert, convert_sync_batchnorm, nn, revert, save_memory
+import torch_lrn_bn
+from torch_lrn_bn import convert_sync_batchnorm, nn, revert, save_memory
 
 SIZES = [3, 0, 2]
 
@@ -26,6 +27,10 @@ class Residual(torch.nn.Module):
         out = self.norm(self.convolution(self.stem(x)))
         out += self.shortcut(x)
         return out.relu()
+
+
+def convert(model):
+    return torch_lrn_bn.convert(model, min_elements=0)
 
 
 def stock_convert(model):

@@ -81,7 +81,7 @@ def test_an_op_refuses_and_changes_nothing(name, damage, mode):
 @pytest.mark.parametrize("victim", ["x", "weight", "bias", "running_mean", "running_var"])
 def test_a_layer_refuses_a_freed_tensor(victim, fused, training):
     model = torch.nn.Sequential(torch.nn.BatchNorm1d(CHANNELS), torch.nn.ReLU()).train(training)
-    layer, x = torch_lrn_bn.convert(model, fuse=fused)[0], torch.randn(4, CHANNELS)
+    layer, x = torch_lrn_bn.convert(model, fuse=fused, min_elements=0)[0], torch.randn(4, CHANNELS)
     (x if victim == "x" else getattr(layer, victim)).untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="freed or shrunk"):
         model(x)

@@ -147,12 +147,12 @@ class Residual(nn.Module):
 
 @both_exporters
 def test_a_converted_model(dynamo):
-    model = torch_lrn_bn.convert(Residual())
+    model = torch_lrn_bn.convert(Residual(), min_elements=0)
     assert check([(model, (4, 3, 3))], dynamo) == ["LRN", "BatchNormalization", "Add", "Relu"]
 
 
 def test_an_exported_program_in_training_mode():
-    model = Cases(torch_lrn_bn.convert(Residual())).train()
+    model = Cases(torch_lrn_bn.convert(Residual(), min_elements=0)).train()
     model.layers[0].norm = ours.FusedBatchNorm(4)
     inputs = (torch.randn(2, 4, 3, 3),)
     program = torch.onnx.export(torch.export.export(model, inputs), verbose=False)

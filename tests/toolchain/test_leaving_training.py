@@ -22,7 +22,7 @@ def models(training=False):
     original = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU())
     original(3 * torch.randn(8, 3, 6, 6) + 1)
     original.train(training)
-    return original, tlb.convert(copy.deepcopy(original)), torch.randn(2, 3, 6, 6)
+    return original, tlb.convert(copy.deepcopy(original), min_elements=0), torch.randn(2, 3, 6, 6)
 
 
 def targets(graph):

@@ -1,14 +1,17 @@
 """Moves whole models onto this package's layers, and back."""
 
 import warnings
+from numbers import Integral
 from typing import TypeVar
 
 from torch import nn
 
 from .._compat import children_of, missing_for_fusion
-from .._fusion import drop_format_1_plan
+from .._fusion import CanWait, drop_format_1_plan
+from .._fusion.plan import Plan
+from ..nn._handled import Handled
 from . import layers
-from .analysis import Analysis, analyze
+from .analysis import analyze
 from .report import ConversionReport, LayerReport, conversion_report
 
 __all__ = ["ConversionReport", "LayerReport", "conversion_report", "convert", "revert"]
@@ -16,7 +19,7 @@ __all__ = ["ConversionReport", "LayerReport", "conversion_report", "convert", "r
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def convert(model: _Model, *, fuse: bool = True) -> _Model:
+def convert(model: _Model, *, fuse: bool = True, min_elements: int | None = None) -> _Model:
     """Puts the model's LRN and batch norm layers on this package's kernels, in place.
 
     The model keeps its class, `state_dict` keys, parameters, hooks and modes. It warns if there is
@@ -26,11 +29,15 @@ def convert(model: _Model, *, fuse: bool = True) -> _Model:
         model: Any module.
         fuse: Whether a batch norm and the add and activation after it run as one call, wherever
             that computes the same. `conversion_report` tells where.
+        min_elements: A layer waits for its activation only where its input has at least so many
+            elements, since waiting has a fixed cost. None is a measured default for training and
+            one for inference, and 0 always waits.
 
     Returns:
         `model`.
     """
     layers.check_is_module(model)
+    min_elements = _checked_size(min_elements)
     for module in model.modules():
         layers.to_ours(module)
     if not any(layers.is_ours(module) for module in model.modules()):
@@ -39,16 +46,33 @@ def convert(model: _Model, *, fuse: bool = True) -> _Model:
     elif fuse and (missing := missing_for_fusion()):
         warnings.warn(f"this torch has no {missing[0]}, so convert() fuses nothing", stacklevel=2)
         fuse = False
-    _set_plans(model, analyze(model) if fuse else Analysis())
+    analysis = analyze(model) if fuse else None
+    _drop_plans(model)
+    for module in model.modules():
+        if analysis is not None and isinstance(module, CanWait):
+            module._plan = Plan(min_elements, min_elements)
+            module._plan.set_sites(analysis.plan(module))
+        elif isinstance(module, Handled):
+            module._fuses_own_activation = False
     return model
 
 
-def _set_plans(model: nn.Module, analysis: Analysis) -> None:
+def _checked_size(min_elements: object) -> int | None:
+    if min_elements is None:
+        return None
+    if not isinstance(min_elements, Integral) or isinstance(min_elements, bool):
+        raise TypeError(f"min_elements must be an int or None, but got {min_elements!r}")
+    if int(min_elements) < 0:
+        raise ValueError(f"min_elements must be at least 0, but got {min_elements}")
+    return int(min_elements)
+
+
+def _drop_plans(model: nn.Module) -> None:
     for module in model.modules():
         drop_format_1_plan(module)
-        vars(module).pop("_fusion_plan", None)
-        if plan := analysis.plan(module):
-            vars(module)["_fusion_plan"] = plan
+        if isinstance(module, CanWait):
+            vars(module).pop("_plan", None)
+            vars(module).pop("_fuses_own_activation", None)
 
 
 def revert(model: nn.Module) -> nn.Module:
@@ -61,7 +85,7 @@ def revert(model: nn.Module) -> nn.Module:
         `model`, or its replacement if it is itself a layer that torch.nn has no class for.
     """
     layers.check_is_module(model)
-    _set_plans(model, Analysis())
+    _drop_plans(model)
     modules = list(model.modules())
     replacements = {module: layers.to_stock(module) for module in modules if layers.is_ours(module)}
     for children in map(children_of, modules):

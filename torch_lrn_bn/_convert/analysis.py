@@ -9,6 +9,7 @@ from torch import fx, nn
 from torch.fx.proxy import TraceError
 
 from .._compat import children_of
+from .._fusion import CanWait
 from .._fusion.sites import Site, kind
 from .._patterns import Chain, find_chain, is_torchs, nodes_between, writes_in_place
 from .stand_in import quiet_and_alone
@@ -29,7 +30,7 @@ class Analysis:
     sites: dict[Any, dict[tuple[Site, nn.Module, str], None]] = field(
         default_factory=lambda: defaultdict(dict)
     )
-    reasons: dict[nn.Module, str] = field(default_factory=dict)
+    refusals: dict[nn.Module, _Unsafe] = field(default_factory=dict)
 
     def plan(self, layer: nn.Module) -> tuple[Site, ...]:
         return tuple(dict.fromkeys(site for site, _, _ in self.sites.get(layer, ())))
@@ -46,11 +47,13 @@ def analyze(model: nn.Module) -> Analysis:
     return analysis
 
 
-def plan_again(owner: nn.Module) -> None:
-    """Adds to the plans that the owner's layers have."""
-    analysis = analyze(owner)
-    for layer in analysis.sites:
-        layer._fusion_plan = tuple(dict.fromkeys(layer._fusion_plan + analysis.plan(layer)))
+def finish_open_plans(model: nn.Module) -> None:
+    """A plan stays open if some larger model may yet apply an activation to what this returns."""
+    analysis = analyze(model)
+    for layer in model.modules():
+        if isinstance(layer, CanWait) and (plan := layer._plan) and plan.is_open:
+            sites = tuple(dict.fromkeys(plan.sites + analysis.plan(layer)))
+            plan.set_sites(sites, is_open=isinstance(analysis.refusals.get(layer), _Returned))
 
 
 def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
@@ -83,13 +86,14 @@ def _analyze_owner(owner: nn.Module, undecided: set[nn.Module], analysis: Analys
         refusals = [result for result in results if isinstance(result, _Unsafe)]
         final = [refusal for refusal in refusals if not isinstance(refusal, _Returned)]
         if refusals:
-            analysis.reasons[layer] = str((final or refusals)[0])
+            analysis.refusals[layer] = (final or refusals)[0]
         else:
             analysis.sites[layer].update(dict.fromkeys(results))
+            analysis.refusals.pop(layer, None)
         if final or not refusals:
             undecided.discard(layer)
     for layer in waiting - found.keys() if failure else ():
-        analysis.reasons[layer] = str(_untraceable(owner, failure))
+        analysis.refusals[layer] = _untraceable(owner, failure)
 
 
 def _untraceable(owner: nn.Module, failure: str | None) -> _Unsafe:

@@ -6,6 +6,7 @@ from torch import nn
 
 from .._fusion import CanWait, has_format_1_plan
 from .._fusion.sites import site_obstacle
+from ..nn._handled import Handled
 from . import layers
 from .analysis import Analysis, analyze
 
@@ -85,9 +86,12 @@ def _describe(name: str, layer: nn.Module, analysis: Analysis) -> LayerReport:
         return LayerReport(name, True, None, None)
     if activation := getattr(layer, "activation", None):
         return LayerReport(name, True, activation, None)
-    patterns, reason = set(), analysis.reasons.get(layer, "no traced forward calls it")
+    if isinstance(layer, Handled) and (step := layer._own_activation()):
+        return LayerReport(name, True, step.name, None)
+    patterns, reason = set(), str(analysis.refusals.get(layer, "no traced forward calls it"))
     for site, owner, pattern in analysis.sites.get(layer, ()):
-        if site not in layer._fusion_plan and not has_format_1_plan(owner):
+        is_planned = layer._plan is not None and (layer._plan.is_open or site in layer._plan.sites)
+        if not (is_planned or has_format_1_plan(owner)):
             reason = "convert(model, fuse=True) would fuse it"
         elif obstacle := site_obstacle(owner, site):
             reason = obstacle

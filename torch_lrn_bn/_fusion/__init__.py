@@ -7,6 +7,7 @@ plan the model is merely unfused. Nothing outlives a call, so nothing can be lef
 """
 
 import pkgutil
+import sys
 import weakref
 from typing import Any
 
@@ -18,10 +19,9 @@ from .. import _compat
 from .._ops.batch_norm import layer as batch_norm
 from .._ops.dispatch import is_plain_eager
 from .placeholder import wait_for_activation
-from .sites import Site, meets_another_norm, running_site, site_obstacle
+from .plan import Plan
+from .sites import Site, current_stack, kind, meets_another_norm, running_site, site_obstacle
 
-# In inference, waiting costs more than a pass over fewer elements than this.
-FEWEST_ELEMENTS = 1 << 21
 _FORMAT_1_HOOK_ID = -0x4C524E
 
 # A checkpoint's second run must save what its first did, whatever has changed since.
@@ -31,8 +31,15 @@ _first_runs: weakref.WeakKeyDictionary[nn.Module, dict[Site, bool]] = weakref.We
 class CanWait(nn.Module):
     """A layer that `convert` can fuse."""
 
-    _fusion_plan: tuple[Site, ...] = ()
+    _plan: Plan | None = None
     _original_keeps_input = True  # for backward, so that the model cannot be overwriting it
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if vars(self).pop("_fusion_plan", None):  # format 2
+            self._plan = Plan.of_earlier_format()
+        elif isinstance(sizes := vars(self).get("_plan"), dict):
+            self._plan = Plan(**sizes)
 
     def _then(self, y: Any) -> Any:
         """What the layer's forward does with the normalised value."""
@@ -43,31 +50,49 @@ class CanWait(nn.Module):
             from .._ops.batch_norm.in_dynamo import run_in_graph
 
             return run_in_graph(*batch_norm.as_plain_tuples(call))
-        if self._fusion_plan and _is_worth_waiting(call) and _may_wait(self, call):
+        plan = self._plan
+        if plan is not None and _is_worth_waiting(plan, call) and _may_wait(self, plan, call):
             return wait_for_activation(call, self._original_keeps_input)
         return batch_norm.run(call)
 
 
-def _is_worth_waiting(call: batch_norm.LayerCall) -> bool:
+def _is_worth_waiting(plan: Plan, call: batch_norm.LayerCall) -> bool:
     if not isinstance(call.x, Tensor) or call.side_input is not None or call.settings.activation:
         return False
-    return call.of_batch or batch_norm.records_gradient(call) or call.x.numel() >= FEWEST_ELEMENTS
+    if type(elements := call.x.numel()) is not int:  # a tracer's, and to compare it would fix it
+        return False
+    is_training = call.of_batch or batch_norm.records_gradient(call)
+    return elements >= (plan.fewest_in_training if is_training else plan.fewest_in_inference)
 
 
-def _may_wait(layer: CanWait, call: batch_norm.LayerCall) -> bool:
+def _finish_open_plans(layer: CanWait, plan: Plan) -> None:
+    """For the outermost running module that holds the layer."""
+    _, frames = current_stack(sys.maxsize)
+    callers = [frame.f_locals["self"] for frame in reversed(frames)]
+    if (key := tuple(map(kind, callers))) in plan.tried:
+        return
+    plan.tried.add(key)
+    for model in callers:
+        if any(module is layer for module in model.modules()):
+            pkgutil.resolve_name("torch_lrn_bn._convert.analysis:finish_open_plans")(model)
+            return
+
+
+def _may_wait(layer: CanWait, plan: Plan, call: batch_norm.LayerCall) -> bool:
     if not (_compat.CAN_FUSE and is_plain_eager((call.scale,)) and is_ordinary(call.x)):
         return False
     if _compat.is_between_compiled_graphs() or not batch_norm.has_fixed_statistics(call):
         return False
-    site, owner = running_site(layer, layer._fusion_plan)
+    if plan.is_open and not _compat.is_in_backward():
+        _finish_open_plans(layer, plan)
+    site, owner = running_site(layer, plan.sites)
     if site is None:
         return False
     # Every rank must gather in one order, forwards and backwards, even if only some of them fuse.
     if call.peers is not None and meets_another_norm(site):
         return False
     waits = not _compat.has_global_hooks() and any(
-        other[:3] == site[:3] and site_obstacle(owner, other) is None
-        for other in layer._fusion_plan
+        other[:3] == site[:3] and site_obstacle(owner, other) is None for other in plan.sites
     )
     if _compat.saved_tensor_hooks() is None:
         return waits
@@ -92,9 +117,11 @@ def has_format_1_plan(owner: nn.Module) -> bool:
 
 
 def enter(sites: object, owner: nn.Module, args: object) -> None:
-    """Format 1 pickles name this hook and the next. It plans their fusion at the first call."""
+    """Format 1 pickles name this hook and the next. At the first call they become open plans."""
     if not is_dynamo_compiling() and is_plain_eager(()) and drop_format_1_plan(owner):
-        pkgutil.resolve_name("torch_lrn_bn._convert.analysis:plan_again")(owner)
+        for layer in owner.modules():
+            if isinstance(layer, CanWait) and layer._plan is None:
+                layer._plan = Plan.of_earlier_format()
 
 
 def leave(owner: nn.Module, args: object, output: object) -> None:

@@ -1,7 +1,4 @@
-"""A site is one place that calls a layer, with all that must hold for an activation to follow.
-
-Pickled models hold sites, as plain tuples of strings and numbers.
-"""
+"""A site is one place that calls a layer, with all that must hold for an activation to follow."""
 
 import sys
 from types import FrameType
@@ -63,7 +60,7 @@ def find(module: Any, path: Path) -> Any:
 
 
 def kind(module: nn.Module | None) -> str:
-    """A name rather than a class, which a pickle might fail to store or to load."""
+    """A name rather than a class, of which a copy of a parametrized module may get its own."""
     cls = type(module)
     return "norm" if isinstance(module, _compat.NormBase) else f"{cls.__module__}.{cls.__name__}"
 

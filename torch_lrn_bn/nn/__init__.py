@@ -1,6 +1,7 @@
 """Layers. They sit in PyTorch models, and keep its defaults: channels are on axis 1."""
 
 from ._batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, FusedBatchNorm
+from ._handled import unpickle_handled_layer
 from ._lrn import LRN, LocalResponseNorm
 from ._relu import ReLU
 from ._sync_batch_norm import SyncBatchNorm
@@ -14,6 +15,7 @@ __all__ = [
     "LocalResponseNorm",
     "ReLU",
     "SyncBatchNorm",
+    "unpickle_handled_layer",
 ]
 
 # Pickles record a class's module, and the private ones may be renamed.

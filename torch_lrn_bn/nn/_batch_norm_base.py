@@ -13,7 +13,7 @@ from .. import _compat
 from .._activations import DEFAULT_SLOPE, NO_ACTIVATION
 from .._arguments import channel_dim_of, promote_under_autocast
 from .._compat import buffers_of, parameters_of
-from .._fusion import FEWEST_ELEMENTS, CanWait
+from .._fusion import CanWait
 from .._ops.batch_norm.arguments import UNTRACKED, Settings, Tracking
 from .._ops.batch_norm.layer import LayerCall
 from .._ops.batch_norm.op import masks_by_y
@@ -67,7 +67,7 @@ class BatchNormBase(CanWait, _compat.NormBase):
             and type(x) is Tensor
             and not (weight is None or mean is None or variance is None)
             and (side_input is None or (type(side_input) is Tensor and side_input.dtype == x.dtype))
-            and not (self._fusion_plan and x.numel() >= FEWEST_ELEMENTS)
+            and (self._plan is None or x.numel() < self._plan.fewest_in_inference)
             and self.eps > 0
         )
         return (weight, bias, mean, variance) if is_plain else None

@@ -92,6 +92,7 @@ def register_handler(layer_class: type[nn.Module] | str, handler: Handler) -> No
 class Handled(CanWait):
     _original_class: Any
     _handler: Handler
+    _fuses_own_activation = True
 
     __prepare_scriptable__ = refuse_scripting
 
@@ -120,6 +121,8 @@ class Handled(CanWait):
         """The one activation that `_then` comes to, if nothing is watching it."""
         if torch.compiler.is_dynamo_compiling() or _compat.has_global_hooks():
             return None
+        if not self._fuses_own_activation:
+            return None
         activations = []
         for name in self._handler.then:
             child: Any = _compat.children_of(self).get(name)
@@ -132,7 +135,7 @@ class Handled(CanWait):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         handler = self._handler
         recipe = (isinstance(self, SyncBatchNorm), handler.then, handler.frozen, handler.eps)
-        return _new_handled_layer, (self._original_class, *recipe), self.__getstate__()
+        return unpickle_handled_layer, (self._original_class, *recipe), self.__getstate__()
 
 
 class _Trainable(Handled):
@@ -193,10 +196,10 @@ def handled_class(layer: nn.Module, synchronized: bool = False) -> Any:
     return _subclass(original, handler, synchronized or isinstance(layer, nn.SyncBatchNorm))
 
 
-def _new_handled_layer(
+def unpickle_handled_layer(
     original: type, synchronized: bool, then: tuple[str, ...], frozen: bool, eps: float | None
 ) -> nn.Module:
-    """Pickles name this function."""
+    """An empty layer of the class that a `Handler` makes of `original`. Pickles call this."""
     if not (isinstance(original, type) and issubclass(original, nn.Module)):
         raise TypeError(f"expected a module class, but got {original!r}")
     cls = _subclass(cast(type, original), Handler(then, frozen, eps), synchronized)
@@ -204,4 +207,10 @@ def _new_handled_layer(
     return object.__new__(cls)
 
 
-torch.serialization.add_safe_globals([_new_handled_layer])
+_new_handled_layer = unpickle_handled_layer  # its name in format 2
+torch.serialization.add_safe_globals(
+    [
+        (unpickle_handled_layer, "torch_lrn_bn.nn.unpickle_handled_layer"),
+        (unpickle_handled_layer, f"{__name__}._new_handled_layer"),
+    ]
+)
