@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F  # noqa: F401  (the generated code uses these)
 from equivalence import CHANNELS, conv, norm, randomized
 from torch import nn
-from torch.utils.checkpoint import checkpoint  # noqa: F401
+from torch.utils.checkpoint import checkpoint
 
 SWITCHES = types.SimpleNamespace(on=False)
 ACTIVATIONS = [
@@ -67,6 +67,64 @@ STATEMENTS = [
     "m.kept = {a}",
     "raise LookupError",
 ]
+# Each kind has a share of the programs to itself, so that it meets the norm and its add often.
+KINDS = {
+    "ops that may return their input": [
+        "{a} = m.drop(h); {a}.relu_()",
+        "F.dropout(h, 0.1, False).mul_(2)",
+        "F.alpha_dropout(h, 0.1).neg_()",
+        "h.contiguous().to(h.dtype).sigmoid_()",
+        "x = m.skip(h)",
+    ],
+    # Without gradients, as torch's own backward would read the new statistics.
+    "writes with no underscore": [
+        "if not torch.is_grad_enabled(): x = F.instance_norm({b}, *m.statistics())",
+        "if not torch.is_grad_enabled(): x = torch.batch_norm({b}, None, None, *m.statistics(), "
+        "True, 0.5, 1e-5, False)",
+        "if not torch.is_grad_enabled(): F.embedding(m.row, m.bn.running_var[None], max_norm=0.5)",
+        "if not torch.is_grad_enabled(): torch.neg({b}, out={b})",
+    ],
+    "layers that become shared": ["x = m.twin({b} * 2 + 1)", "x = m.twin(m.conv({b})).relu()"],
+    "per-channel arithmetic": [
+        "o = m.vector * 2; {a} = {b} * m.vector + o; o += 1",
+        "o = m.vector * 2; {a} = F.silu(o + m.vector * {b}); o.neg_()",
+        "{a} = {b} * m.vector + m.level; m.level.lerp_(m.vector, 0.5)",
+        "o = {b}.detach() * 2; {a} = F.silu(o * m.vector + m.level + {c}); o.zero_()",
+    ],
+    "nested checkpoints": [
+        "{a} = checkpoint(m.checkpointed, {b}, use_reentrant=False)",
+        "{a} = checkpoint(lambda v: m.checkpointed(v).sin(), {b} * 2, use_reentrant=False)",
+    ],
+    # Before anything has saved the tensor, or it would corrupt torch's backward too.
+    "uncounted writes": [
+        "{a} = {norm}; {a}.data.clamp_(-0.5, 0.5); {a} = m.conv({a})",
+        "{a} = F.silu({norm}); double_through_numpy({a}); {a} = m.conv({a})",
+        "{a} = {norm}; rebind({a}); {a} = {a}.sin()",
+    ],
+}
+SHARINGS = [
+    lambda m: setattr(m, "twin", m.bn),
+    lambda m: setattr(m.twin, "running_mean", m.bn.running_mean),
+    lambda m: setattr(m.twin, "running_var", m.bn.running_var[:]),
+]
+
+
+@torch.compiler.disable
+def double_through_numpy(tensor):
+    tensor.detach().numpy()[...] *= 2
+
+
+@torch.compiler.disable
+def rebind(tensor):
+    tensor.data = tensor.data.clamp(-1, 1)
+    tensor.data = tensor.data * 2
+
+
+class Counting(nn.BatchNorm2d):
+    """`convert` leaves it, so it counts a checkpointed batch as torch's layers do."""
+
+    def train(self, mode=True):
+        return super().train(True)
 
 
 class Frozen(nn.Module):
@@ -93,8 +151,24 @@ class Program(nn.Module):
         self.shortcut = nn.Sequential(conv(), norm(), nn.LeakyReLU(inplace=True))
         # Untracked, as torch's layers count a checkpointed batch twice and the drop-ins once.
         self.block = nn.Sequential(norm(track_running_stats=False), nn.ReLU(), nn.Dropout(0.2))
+        self.twin, self.counting = norm(), Counting(CHANNELS)
+        self.skip = nn.Sequential(nn.Dropout(0.0), nn.ReLU(True), conv())
+        self.register_buffer("row", torch.zeros(1, dtype=torch.long))
+        for name in "vector", "level":
+            self.register_buffer(name, torch.rand(1, CHANNELS, 1, 1))
         self.flag, self.steps, self.kept = False, 0, None
         self.options = types.SimpleNamespace(on=False)
+
+    def statistics(self):
+        return self.bn.running_mean, self.bn.running_var
+
+    def checkpointed(self, x):
+        return checkpoint(lambda x: self.counting(self.counting(x).relu()), x, use_reentrant=False)
+
+
+def kind_of(seed):
+    """Every other program has none."""
+    return None if seed % 2 else list(KINDS)[seed // 2 % len(KINDS)]
 
 
 def generate(seed):
@@ -119,11 +193,16 @@ def generate(seed):
                 yield fill(statement)
 
     add = rng.choice([[], [], ["y += x"], ["y = y + x"], ["y = m.shortcut(x) + y"]])
+    special, first = [], rng.choice(NORMS)
+    if kind := kind_of(seed):
+        special, add = [fill(rng.choice(KINDS[kind]))], add or ["y = y + x"]
+        first = rng.choice([first, NORMS[0], NORMS[0]])
     lines = [
         "h = y = m.conv(x)",
         *noise(1),
-        "y = " + rng.choice(NORMS).format(b="h"),
-        *noise(rng.choice([0, 1, 2])),
+        "y = " + first.format(b="h"),
+        *noise(rng.choice([0, 0, 1] if special else [0, 1, 2])),
+        *special,
         *add,
         *noise(rng.choice([0, 0, 1])),
         rng.choice(["y = ", "y = ", "y = ", "h = "]) + rng.choice(ACTIVATIONS).format("y"),
@@ -177,9 +256,17 @@ def compare(seed, rewrite, steps=4):
     model = copy.deepcopy(original)
     SWITCHES.on = False
     call, rng = rewrite(model), random.Random(seed)
+    # torch's backward refuses most writes to a norm's input, and so would end those programs.
+    writes = kind_of(seed) in ("ops that may return their input", "writes with no underscore")
     for done in range(steps):
         training, flag, option, SWITCHES.on, hook = (rng.random() < p for p in (0.75, *[0.3] * 4))
         mode = rng.choice([torch.enable_grad] * 4 + [torch.no_grad, torch.inference_mode])
+        if writes and done < steps - 1:
+            training, mode = rng.random() < 0.5, torch.no_grad
+        if kind_of(seed) == "layers that become shared":
+            training, mode = True, torch.enable_grad
+            for each in (original, model) if done == 2 else ():
+                SHARINGS[seed // 12 % len(SHARINGS)](each)
         x = 2 * torch.randn(rng.choice([2, 3]), CHANNELS, 3, 3, dtype=torch.float64)
         extra, hooked = rng.choice([None, None, x]), rng.choice(["bn", "relu", "hooked", "unit"])
         results = []
