@@ -8,12 +8,14 @@ import functools
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
+from torch.overrides import has_torch_function
 
 _FOR_FUSION: list[str] = []
 
@@ -53,6 +55,11 @@ below_autograd = _required("torch._C:_AutoDispatchBelowAutograd")
 def schema_defaults(op: OpOverload) -> dict[str, Any]:
     """The op's argument names, in order, each with its default or None."""
     return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
+def without_frame(op: OpOverload) -> Callable[..., Any]:
+    """What the op's `__call__` goes on to. Dynamo cannot trace it."""
+    return op._op
 
 
 def native_op_names() -> list[str]:
@@ -127,6 +134,16 @@ def is_exporting_to_onnx() -> bool:
         return False
     onnx = sys.modules.get("torch.onnx")  # importing it is slow
     return onnx is not None and hasattr(onnx, "is_in_onnx_export") and onnx.is_in_onnx_export()
+
+
+def is_watched(tensors: tuple[object, ...]) -> bool:
+    """Outside Dynamo: whether more than reverse-mode autograd has to see a call on these."""
+    return (
+        has_torch_function(tensors)  # also true under make_fx and export, which are such modes
+        or is_jit_tracing()
+        or _transforms_are_active()
+        or forward_ad._current_level >= 0
+    )
 
 
 def is_between_compiled_graphs() -> bool:
@@ -236,17 +253,10 @@ _for_fusion("torch.nn:Module._compiled_call_impl.__class__")
 DDP_REFUSAL_OF_CPU = "_passing_sync_batchnorm_handle"
 
 
-def children_of(module: nn.Module) -> dict[str, Any]:
-    """These three are the module's own dictionaries, with repeats and Nones."""
-    return module._modules
-
-
-def parameters_of(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def buffers_of(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
+# The module's own dictionaries, with repeats and Nones.
+children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 
 
 def has_hooks(module: nn.Module) -> bool:

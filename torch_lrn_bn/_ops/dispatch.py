@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.overrides import has_torch_function
 
 from .. import _library  # noqa: F401  (defines the ops)
-from .._compat import OpOverload, below_autograd, is_jit_tracing, is_transformed, schema_defaults
+from .._compat import OpOverload, below_autograd, is_watched, schema_defaults
 
 ops = torch.ops.torch_lrn_bn
 registry = torch.library.Library("torch_lrn_bn", "IMPL")
@@ -22,21 +21,20 @@ registry = torch.library.Library("torch_lrn_bn", "IMPL")
 
 def is_plain_eager(args: tuple[Any, ...]) -> bool:
     """Whether nothing but reverse-mode autograd has to see a call with these arguments."""
-    return not (
-        is_compiling()
-        or has_torch_function(args)  # also true under make_fx, which is such a mode
-        or is_jit_tracing()
-        or is_transformed()
-    )
+    return not (is_compiling() or is_watched(args))
+
+
+def restore_out_of_memory(error: RuntimeError) -> None:
+    """The stable ABI reduces every C++ exception to its text."""
+    if type(error) is RuntimeError and str(error).startswith("CUDA out of memory."):
+        raise torch.OutOfMemoryError(str(error)) from None
 
 
 def call_native(op: OpOverload, *args: Any) -> Any:
     try:
         return op(*args)
     except RuntimeError as error:
-        # The stable ABI reduces every C++ exception to its text.
-        if type(error) is RuntimeError and str(error).startswith("CUDA out of memory."):
-            raise torch.OutOfMemoryError(str(error)) from None
+        restore_out_of_memory(error)
         raise
 
 

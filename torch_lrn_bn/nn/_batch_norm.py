@@ -80,11 +80,11 @@ class FusedBatchNorm(BatchNormBase):
 
     def forward(self, x: Tensor, side_input: Tensor | None = None) -> Tensor:
         """`activation(batch_norm(x) + side_input)`."""
+        code = activation_code(self.activation)
+        if (y := self._short_cut(x, side_input, code, self.negative_slope)) is not None:
+            return y
         if isinstance(x, Proxy) and (node := record_as_leaf(self, x, side_input)) is not None:
             return node
-        code = activation_code(self.activation)
-        if vectors := self._inference_vectors(x, side_input):
-            return self._infer(x, vectors, side_input, code, self.negative_slope)
         return self._run_or_wait(self._call(x, side_input, code, self.negative_slope))
 
     def _check_input_dim(self, input: Tensor) -> None:
@@ -102,8 +102,8 @@ class DropInBatchNorm(BatchNormBase):
     """Refuses and returns what torch's layers do. List it before the torch class as a base."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if vectors := self._inference_vectors(input):
-            return self._infer(laid_out_as_by_torch(input), vectors)
+        if (y := self._short_cut(input)) is not None:
+            return y
         if isinstance(input, Proxy) and (node := record_as_leaf(self, input)) is not None:
             return node
         if self._runs_as_torchs(input):

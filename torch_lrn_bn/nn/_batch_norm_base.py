@@ -11,21 +11,20 @@ from torch.fx import Proxy
 
 from .. import _compat
 from .._activations import DEFAULT_SLOPE, NO_ACTIVATION
-from .._arguments import channel_dim_of, promote_under_autocast
-from .._compat import buffers_of, parameters_of
+from .._arguments import channel_dim_of, has_torchs_layout, promote_under_autocast
+from .._compat import buffers_of, is_watched, parameters_of
 from .._fusion import CanWait
 from .._ops.batch_norm.arguments import UNTRACKED, Settings, Tracking
-from .._ops.batch_norm.layer import LayerCall
+from .._ops.batch_norm.layer import LayerCall, record
 from .._ops.batch_norm.op import masks_by_y
 from .._ops.batch_norm.sync import Peers
 from .._ops.dispatch import call_native, is_plain_eager, ops
 from ._fx import record_as_leaf, refuse_scripting
 
 _Self = TypeVar("_Self", bound="BatchNormBase")
-_Vectors = tuple[Tensor, Tensor | None, Tensor, Tensor]
 _STATISTICS = ("running_mean", "running_var")
 _NARROW = (torch.float16, torch.bfloat16)
-_output_op = ops._fused_batch_norm_output.default
+_output_op = _compat.without_frame(ops._fused_batch_norm_output.default)
 _get_parameters = itemgetter("weight", "bias")
 _get_buffers = itemgetter(*_STATISTICS, "num_batches_tracked")
 
@@ -57,34 +56,53 @@ class BatchNormBase(CanWait, _compat.NormBase):
             return node
         return self._run_or_wait(self._call(input))
 
-    def _inference_vectors(self, x: Tensor, side_input: Tensor | None = None) -> _Vectors | None:
-        """What `_infer` needs, where it would do all that `_call` and `_run_or_wait` do."""
-        if self.training or torch.is_grad_enabled():
-            return None
-        weight, bias, mean, variance, _ = self._tensors()
-        is_plain = (
-            is_plain_eager((x, weight, bias, side_input))
-            and type(x) is Tensor
-            and not (weight is None or mean is None or variance is None)
-            and (side_input is None or (type(side_input) is Tensor and side_input.dtype == x.dtype))
-            and (self._plan is None or x.numel() < self._plan.fewest_in_inference)
-            and self.eps > 0
-        )
-        return (weight, bias, mean, variance) if is_plain else None
-
-    def _infer(
+    def _short_cut(
         self,
         x: Tensor,
-        vectors: _Vectors,
         side_input: Tensor | None = None,
         activation: int = NO_ACTIVATION,
         negative_slope: float = DEFAULT_SLOPE,
-    ) -> Tensor:
-        """A short cut: between convolutions, Python runs from cold caches and slows batch 1."""
+    ) -> Tensor | None:
+        """What `_call` and `_run_or_wait` come to in plain training and inference; else None.
+
+        Between other layers Python runs from cold caches, so each call saved here shows.
+        """
+        if type(x) is not Tensor or is_dynamo_compiling():
+            return None
+        try:
+            weight, bias = _get_parameters(parameters_of(self))
+            mean, variance, batches = _get_buffers(buffers_of(self))
+        except KeyError:  # parametrized, pruned or a replica
+            return None
+        if weight is None or mean is None or variance is None or not self.eps > 0:
+            return None
+        if is_watched((x, weight, bias, side_input)):
+            return None
+        if side_input is not None and not (type(side_input) is Tensor and side_input.dtype == x.dtype):
+            return None
+        if not (x.is_contiguous() or has_torchs_layout(x)):
+            return None
         self._check_input_dim(x)
-        weight, bias, mean, variance = vectors
+        plan, elements = None if activation else self._plan, x.numel()
         settings = (self.eps, channel_dim_of(self.data_format), activation, negative_slope)
-        return call_native(_output_op, x, weight, bias, side_input, *settings, mean, variance)
+        if not torch.is_grad_enabled():
+            if self.training or (plan is not None and elements >= plan.fewest_in_inference):
+                return None
+            return call_native(_output_op, x, weight, bias, side_input, *settings, mean, variance)
+        if not (
+            self.training
+            and self.track_running_stats
+            and self.momentum is not None
+            and not self.frozen
+            and weight.requires_grad
+            and elements > weight.numel()
+            and (plan is None or elements < plan.fewest_in_training)
+            and self._peers() is None
+        ):
+            return None
+        tracking = (mean, variance, batches, self.momentum, True, self._biased_running_var, None)
+        by_y = side_input is not None and masks_by_y(activation, side_input)
+        return record(x, weight, bias, side_input, (settings, True, tracking, by_y, None), None)
 
     def _call(
         self,
@@ -139,12 +157,6 @@ class BatchNormBase(CanWait, _compat.NormBase):
         return self._skipped
 
     def _tensors(self) -> tuple[Any, ...]:
-        """The parameters and buffers. Module.__getattr__ takes as long as a small kernel."""
-        if not is_dynamo_compiling():
-            try:
-                return _get_parameters(parameters_of(self)) + _get_buffers(buffers_of(self))
-            except KeyError:  # parametrized, pruned or a replica
-                pass
         return self.weight, self.bias, self.running_mean, self.running_var, self.num_batches_tracked
 
     def _check_batch(self, x: Tensor, channel_dim: int) -> None:

@@ -140,12 +140,11 @@ class Handled(CanWait):
 
 class _Trainable(Handled):
     def forward(self: Any, x: Tensor) -> Tensor:
-        if (vectors := self._inference_vectors(x)) is None:
-            return Handled.forward(self, x)
-        x = laid_out_as_by_torch(x)
-        if (step := self._own_activation()) is None:
-            return self._then(self._infer(x, vectors))
-        return self._infer(x, vectors, None, step.activation, step.negative_slope)
+        if (step := self._own_activation()) is not None:
+            y = self._short_cut(x, None, step.activation, step.negative_slope)
+        elif (y := self._short_cut(x)) is not None:
+            y = self._then(y)
+        return Handled.forward(self, x) if y is None else y
 
     def _call_or_none(self: Any, x: Tensor) -> batch_norm.LayerCall | None:
         return None if self._runs_as_torchs(x) else self._call(laid_out_as_by_torch(x))

@@ -28,7 +28,8 @@ def save(
     """Keeps the least of `call` that backward needs. A frozen layer may not need x."""
     x, scale, offset, mean, variance, side_input, y = call
     _, of_scale, of_offset, _, of_mean, of_variance = wanted
-    is_activated = settings.activation != NO_ACTIVATION
+    _, _, activation, _ = settings
+    is_activated = activation != NO_ACTIVATION
     recomputes_z = is_activated and not masks_by_y
     needs_x = is_training or recomputes_z or of_scale or of_offset or of_mean or of_variance
     x = x if needs_x else None
@@ -55,24 +56,24 @@ def _offer_recipe(ctx: Any, call: Saved, settings: Settings, saves_side_input: b
     _memory.offer_recipe(ctx, y, compute, x, side_input, saves_side_input)
 
 
-def saved_by(ctx: Any, settings: Settings) -> Saved:
-    return ctx.saved_tensors if settings.activation == NO_ACTIVATION else ctx.saved_tensors[::-1]
+def saved_by(ctx: Any, activation: int) -> Saved:
+    return ctx.saved_tensors if activation == NO_ACTIVATION else ctx.saved_tensors[::-1]
 
 
 def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     """In the order of `Wanted`; None where not wanted."""
     settings, is_training, (_, of_scale, of_offset, of_side, of_mean, of_variance) = ctx.batch_norm
-    x, scale, offset, mean, variance, side_input, y = saved_by(ctx, settings)
+    epsilon, dim, activation, slope = settings
+    x, scale, offset, mean, variance, side_input, y = saved_by(ctx, activation)
     if x is None:
         x = (dy if y is None else y).detach()  # gives its shape and layout, and is not read
     dmean = dvariance = None
     if of_mean or of_variance or backward_is_differentiated():
         saved = (x, scale, offset, mean, variance, side_input, y)
         dx, dscale, doffset, dz, dmean, dvariance = _differentiable_gradients(
-            dy, saved, settings, is_training, of_mean or of_variance
+            dy, saved, Settings(*settings), is_training, of_mean or of_variance
         )
     else:
-        epsilon, dim, activation, slope = settings
         args = (dy, x, scale, mean, variance, epsilon, dim, is_training, offset, activation)
         takes_sums = is_training or of_scale or of_offset
         has_third_tensor = y is not None or side_input is not None

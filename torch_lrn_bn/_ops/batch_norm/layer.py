@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._activations import LEAKY_RELU, NO_ACTIVATION, RELU
-from ..._compat import is_exporting
+from ..._compat import is_exporting, is_in_backward, is_watched, without_frame
 from ..._patterns import Step
 from ..dispatch import (
     call_below_autograd,
@@ -19,6 +19,7 @@ from ..dispatch import (
     ops,
     register_fake,
     register_vmap,
+    restore_out_of_memory,
 )
 from ..function import Gradients
 from ..standard import call_op
@@ -30,6 +31,8 @@ from .op import fake_results
 _layer = ops._fused_batch_norm_layer.default
 _statistics = ops._batch_norm_statistics.default
 _output = ops._fused_batch_norm_output.default
+_run_layer = without_frame(_layer)
+_GUARDED = Tracking._fields.index("guarded")
 
 
 class LayerCall(NamedTuple):
@@ -52,7 +55,8 @@ class Statistics(NamedTuple):
 
 class LayerFunction(torch.autograd.Function):
     """Autograd's cost grows with a Function's inputs and outputs, and decides the time of a small
-    layer. So this one has only those with derivatives, and the rest travel in `call`.
+    layer. So this one has only those with derivatives, and the `rest` of the call travels together.
+    Its parts may be plain tuples, which are quicker to make.
     """
 
     @staticmethod
@@ -62,19 +66,21 @@ class LayerFunction(torch.autograd.Function):
         scale: Tensor | None,
         offset: Tensor | None,
         side_input: Tensor | None,
-        call: LayerCall,
+        rest: tuple[Any, ...],
         statistics: Statistics | None,
     ) -> Tensor:
-        if statistics is None:
-            y, mean, variance = _in_one_op(call)
+        settings, of_batch, tracking, by_y, peers = rest
+        if statistics is not None:
+            mean, variance, count = statistics
+            y = call_native(_output, x, scale, offset, side_input, *settings, mean, variance)
+            ctx.peers, ctx.count = peers, count
         else:
-            mean, variance, ctx.count = statistics
-            y = call_native(_output, x, scale, offset, side_input, *call.settings, mean, variance)
+            y, mean, variance = _in_one_op(
+                x, scale, offset, side_input, settings, of_batch, tracking
+            )
+            ctx.peers = None
         saved = (x, scale, offset, mean, variance, side_input, y)
-        backward.save(
-            ctx, saved, call.settings, call.of_batch, ctx.needs_input_grad, call.masks_by_y
-        )
-        ctx.peers = call.peers
+        backward.save(ctx, saved, settings, of_batch, ctx.needs_input_grad, by_y)
         return y
 
     # Where a rank's gradient is None, autograd fills in zeros, so that it joins the collective.
@@ -86,14 +92,25 @@ class LayerFunction(torch.autograd.Function):
 
 
 # torch's own `apply` goes on to this, once it has looked for the transforms that `run` rules out.
-_record = super(torch.autograd.Function, LayerFunction).apply
+record = super(torch.autograd.Function, LayerFunction).apply
 
 
-def _in_one_op(call: LayerCall) -> tuple[Tensor, Tensor, Tensor]:
-    x, scale, offset, side_input, settings, of_batch, tracking, _, _ = call
-    if of_batch and running_stats.is_repeat(tracking.guarded):
+def _in_one_op(
+    x: Tensor,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    side_input: Tensor | None,
+    settings: Settings,
+    of_batch: bool,
+    tracking: Tracking,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if of_batch and tracking[_GUARDED] and is_in_backward():  # see running_stats.is_repeat
         tracking = UNTRACKED
-    return call_native(_layer, x, scale, offset, side_input, *settings, of_batch, *tracking)
+    try:
+        return _run_layer(x, scale, offset, side_input, *settings, of_batch, *tracking)
+    except RuntimeError as error:
+        restore_out_of_memory(error)
+        raise
 
 
 def records_gradient(call: LayerCall) -> bool:
@@ -128,9 +145,9 @@ def run(call: LayerCall) -> Tensor:
     if not (is_plain_eager((x, scale, offset, side_input)) and has_fixed_statistics(call)):
         return _through_functional_ops(call)
     if records_gradient(call):
-        return _record(x, scale, offset, side_input, call, None)
+        return record(x, scale, offset, side_input, call[4:], None)
     if of_batch:
-        return _in_one_op(call)[0]
+        return _in_one_op(*call[:7])[0]
     return call_native(
         _output, x, scale, offset, side_input, *settings, tracking.mean, tracking.variance
     )
@@ -150,7 +167,7 @@ def take_statistics(call: LayerCall) -> Statistics:
 
 
 def normalize(call: LayerCall, statistics: Statistics) -> Tensor:
-    return _record(call.x, call.scale, call.offset, call.side_input, call, statistics)
+    return record(*call[:4], call[4:], statistics)
 
 
 def check_before_waiting(call: LayerCall) -> None:
@@ -170,7 +187,7 @@ def check_before_waiting(call: LayerCall) -> None:
         for vector in (scale, offset, *given)
     )
     if not fits:
-        _in_one_op(call._replace(tracking=UNTRACKED) if of_batch else call)
+        _in_one_op(*call[:6], UNTRACKED if of_batch else tracking)
 
 
 def keeps_output(call: LayerCall, side_input: Tensor | None, step: Step | None) -> bool:
@@ -240,6 +257,10 @@ def from_plain_tuples(*parts: Any) -> LayerCall:
 
 def run_in_graph(*parts: Any) -> Tensor:
     """`run` as one node of Dynamo's graph."""
+    x, scale, offset, side_input, _, of_batch, _, _, peers = parts
+    is_training = of_batch and scale is not None and scale.requires_grad and torch.is_grad_enabled()
+    if is_training and peers is None and type(x) is Tensor and not is_watched(parts[:4]):
+        return record(x, scale, offset, side_input, parts[4:], None)
     return run(from_plain_tuples(*parts))
 
 
