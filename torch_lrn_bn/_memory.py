@@ -52,6 +52,7 @@ class _Recipe:
         self.chain = 1 + max(saved.chain for saved in inputs)
         self.version, self.dtype = version_of(output), output.dtype
         self.storage, self.elements = weakref.ref(output.untyped_storage()), output.numel()
+        self.places = _samples.places_in(output)
         self.sample = self.sample_of(output) if _samples.are_at_hand(output) else None
         self.stream = torch.cuda.current_stream(output.device) if output.is_cuda else None
         self.uses: weakref.WeakSet[_Use] = weakref.WeakSet()
@@ -59,7 +60,7 @@ class _Recipe:
         self.output: Tensor | None = None
 
     def sample_of(self, tensor: Tensor) -> Tensor:
-        return _samples.sample(tensor, self.elements)
+        return _samples.sample(tensor, self.elements, self.places)
 
     def use_for(self, tensor: Tensor) -> "_Use | None":
         """None if the tensor no longer shows that output."""

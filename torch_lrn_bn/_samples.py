@@ -1,25 +1,28 @@
 """A few of an output's values, which show a write that its version counter has missed."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from ._compat import assert_on_device
 
-_FEWEST = 256
+_COUNT = 256
+_PRIME = 1_000_000_000_039
 _CHANGED = (
     "save_memory() cannot compute a norm's output again: it or its input was written to where "
     "autograd does not see it, as through .data, a collective or NumPy. Write to a clone instead."
 )
 
 
-def sample(tensor: Tensor, elements: int) -> Tensor:
-    """From all over the first `elements` of the tensor's storage."""
-    step = max(elements // _FEWEST, 1)
-    while math.gcd(step, elements) != 1:  # or it might meet only one channel
-        step -= 1
-    return tensor.detach().as_strided((-(-elements // step),), (step,), 0).clone()
+def places_in(output: Tensor) -> Tensor:
+    """Scattered as if at random: even steps would meet only a few channels of some shapes."""
+    if output.numel() <= _COUNT:
+        return torch.arange(output.numel(), device=output.device)
+    return torch.arange(1000, 1000 + _COUNT, device=output.device) ** 5 % _PRIME % output.numel()
+
+
+def sample(tensor: Tensor, elements: int, places: Tensor) -> Tensor:
+    """From the first `elements` of the tensor's storage."""
+    return tensor.detach().as_strided((elements,), (1,), 0).index_select(0, places)
 
 
 def are_at_hand(tensor: Tensor) -> bool:

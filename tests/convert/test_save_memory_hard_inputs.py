@@ -195,3 +195,10 @@ def test_another_stream_waits_for_the_output(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, s: log.append((s, "holds it")))
     assert torch.equal(*torch.autograd.grad(loss, weight), y)
     assert log == [(first, "has computed"), (second, "waits for", first), (second, "holds it")]
+
+
+@pytest.mark.parametrize("shape", [(256, 8, 16, 16), (64, 16, 32, 32), (30, 7, 15, 9)])
+def test_the_samples_come_from_every_channel_in_both_layouts(shape):
+    places, channels = _samples.places_in(torch.empty(shape)), set(range(shape[1]))
+    assert set((places % shape[1]).tolist()) == channels
+    assert set((places // (shape[2] * shape[3]) % shape[1]).tolist()) == channels
