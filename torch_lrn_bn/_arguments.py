@@ -51,10 +51,25 @@ def _is_channels_last(x: Tensor) -> bool:
     return False
 
 
+def _only_looks_channels_last(x: Tensor) -> bool:
+    """Of a contiguous tensor with axes of size 1. A convolution would take it for channels last."""
+    if x.dim() < 4 or x.stride(1) != 1 or not x.is_cpu:  # CUDA's batch norm hands that on
+        return False
+    return x.stride(-1) != 1 or x.stride(0) != x.shape[1]
+
+
 def has_torchs_layout(x: Tensor) -> bool:
-    return x.is_contiguous() or _is_channels_last(x)
+    return not _only_looks_channels_last(x) if x.is_contiguous() else _is_channels_last(x)
 
 
 def laid_out_as_by_torch(x: Tensor) -> Tensor:
     """torch's batch norm returns contiguous or channels_last, and a later `view` relies on it."""
-    return x.contiguous() if isinstance(x, Tensor) and not has_torchs_layout(x) else x
+    if not isinstance(x, Tensor) or has_torchs_layout(x):
+        return x
+    return x.contiguous().flatten().view(x.shape)
+
+
+def plainly_contiguous(x: Tensor) -> Tensor:
+    """As torch's elementwise ops return a tensor that is in both layouts at once."""
+    is_ambiguous = isinstance(x, Tensor) and x.is_contiguous() and _only_looks_channels_last(x)
+    return x.flatten().view(x.shape) if is_ambiguous else x

@@ -3,13 +3,14 @@
 import copy
 import math
 import sys
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from equivalence import CHANNELS, assert_same, batch, conv, convert, norm, randomized, step
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torch_lrn_bn as tlb
 from torch_lrn_bn import _backend
@@ -265,6 +266,43 @@ def test_a_checkpoint_may_write_to_what_a_module_or_a_closure_holds():
         ).double()
 
     assert_same_step(make(), torch.compile(make(), backend=BACKEND))
+
+
+def test_a_checkpoints_policy_names_torchs_op():
+    saved = [torch.ops.aten.native_batch_norm.default, torch.ops.aten.convolution.default]
+    contexts = partial(create_selective_checkpoint_contexts, saved)
+
+    def code(m, x):
+        body = lambda x: m.a(m.conv(x)).relu()  # noqa: E731
+        return checkpoint(body, x, use_reentrant=False, context_fn=contexts)
+
+    assert_same_step(*compiled_pair(Model(code)))
+
+
+def test_a_checkpoints_second_run_stops_before_a_norm_that_keeps_nothing():
+    def code(m, x):
+        return checkpoint(lambda x: m.conv(x) + m.plain(x), x.detach(), use_reentrant=False)
+
+    assert_same_step(*compiled_pair(Model(code, plain=norm(affine=False))))
+
+
+def test_the_added_tensor_is_made_in_inference_mode():
+    def code(m, x):
+        with torch.inference_mode():
+            side = m.conv(x)
+        return F.silu(m.a(x) + side)
+
+    assert_same_step(*compiled_pair(Model(code)))
+
+
+@pytest.mark.parametrize("route", ["backend", "convert"])
+@pytest.mark.parametrize("shape", [(3, 5, 5, 1), (3, 1, 1, 4)])
+@pytest.mark.parametrize("make", [nn.BatchNorm2d, lambda _: nn.LocalResponseNorm(3)])
+def test_an_input_that_is_in_both_layouts(route, shape, make):
+    x = batch(shape).permute(0, 3, 1, 2)
+    original, compiled = compiled_pair(nn.Sequential(make(x.shape[1])))
+    model = compiled if route == "backend" else convert(copy.deepcopy(original))
+    assert model(x).stride() == original(x).stride()
 
 
 def outcome(call, *args):

@@ -19,15 +19,15 @@ from .rewriting import Rewriter
 class _Rewrite:
     """Rewrites a graph in place, and the bodies of its checkpoints."""
 
-    def __init__(self, module: fx.GraphModule, for_inductor: bool) -> None:
+    def __init__(self, module: fx.GraphModule, for_inductor: bool, is_body: bool = False) -> None:
         self._module, self._stock = module, copy.deepcopy(module.graph)
         twins = dict(zip(module.graph.nodes, self._stock.nodes, strict=True))
         for node, body in checkpoints_in(module):
-            inner = _Rewrite(body, for_inductor)
+            inner = _Rewrite(body, for_inductor, is_body=True)
             twins[node].target = eager_checkpoint(body, inner.eager(), inner.only_read)
             if not for_inductor:
                 node.target = twins[node].target
-        rewriter = Rewriter(module.graph, for_inductor)
+        rewriter = Rewriter(module, for_inductor, runs_again=is_body and not for_inductor)
         inputs = module.graph.find_nodes(op="placeholder")
         self.only_read: list[bool] = [rewriter.accesses.is_only_read(node) for node in inputs]
         record(rewriter.run())

@@ -33,6 +33,7 @@ class Accesses:
         effects = {node: Effect.FRESH if node in states else effect_of(node) for node in calls}
         self._memory = _find_memories(self._inputs, effects)
         self._returned = self._memories(graph.output_node().all_input_nodes)
+        self._enters_inference_mode = any("inference_mode" in node.name for node in calls)
 
         self._uses: dict[_Memory, list[int]] = defaultdict(list)
         self._writes: dict[_Memory, list[int]] = defaultdict(list)
@@ -105,8 +106,8 @@ class Accesses:
         return all(m is not None and not self._writes[m] for m in self._memories([value]))
 
     def stays_unchanged(self, value: fx.Node, after: fx.Node) -> bool:
-        """Whether nothing can overwrite it between that node and the backward pass."""
-        memory = self._memory.get(value)
+        """Whether backward can keep it, and nothing can overwrite it after that node."""
+        memory = None if self._enters_inference_mode else self._memory.get(value)
         if memory is None or memory.op == "placeholder" or memory in self._returned:
             return False
         return all(at <= self._position[after] for at in self._writes[memory][-1:])

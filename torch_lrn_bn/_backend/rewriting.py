@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from .._activations import ACTIVATIONS, NO_ACTIVATION
-from .._arguments import has_torchs_layout, laid_out_as_by_torch
+from .._arguments import has_torchs_layout, laid_out_as_by_torch, plainly_contiguous
 from .._backend_report import name_of
+from .._compat import checkpoint_context
 from .._convert.report import LayerReport
 from .._ops.batch_norm.arguments import Tracking
 from .._ops.batch_norm.layer import (
@@ -36,6 +37,7 @@ from .norms import (
 from .steps import step_in_graph, symbolic_slope
 from .values import (
     are_equal,
+    fits_both_layouts,
     forget_reshaped_examples,
     have_one_layout,
     is_finite,
@@ -47,10 +49,12 @@ _LEFT_TO_INDUCTOR = "Inductor can fold it into its neighbours"
 
 
 class Rewriter:
-    def __init__(self, graph: fx.Graph, for_inductor: bool) -> None:
-        self.graph, self.for_inductor = graph, for_inductor
-        forget_reshaped_examples(graph)
-        self.accesses = Accesses(graph, state_of)
+    def __init__(self, module: fx.GraphModule, for_inductor: bool, runs_again: bool) -> None:
+        """`runs_again` is for the body of a checkpoint that runs eagerly."""
+        self.graph, self.for_inductor, self.runs_again = module.graph, for_inductor, runs_again
+        self.has_policy = runs_again and checkpoint_context(module) is not None
+        forget_reshaped_examples(self.graph)
+        self.accesses = Accesses(self.graph, state_of)
 
     def run(self) -> list[LayerReport]:
         reports = []
@@ -79,6 +83,8 @@ class Rewriter:
         example = value_of(x)
         if not have_one_layout(example, result):
             x = self._add_node(_laid_out, x, result.dim_order())
+        if fits_both_layouts(example):
+            x = self._add_node(plainly_contiguous, x)
         return x if example.dtype == result.dtype else self._add_node(_cast, x, result.dtype)
 
     def _replace(self, nodes: list[fx.Node], new: fx.Node) -> None:
@@ -113,6 +119,8 @@ class Rewriter:
         read = call.tracking[:2] if keeps_statistics and not call.of_batch else ()
         if not all(map(self.accesses.is_only_read, read)):
             return False, None, "its statistics may change before backward reads them"
+        if self.has_policy and _counts_each_run(call):
+            return False, None, "a checkpoint's policy may say whether its statistics move again"
         first = norm.product or node
         if reason := self.accesses.obstacle_to_moving(first, node, (call.x, call.scale), ()):
             return False, None, reason
@@ -159,6 +167,10 @@ class Rewriter:
         users = {user for name in chain.nodes for user in name.users} - set(chain.nodes)
         if min(users) < node:
             return "its shape is read before the add"
+        # The second run stops at the last op that keeps a tensor, which a norm need not be.
+        is_trained = any(map(_is_trained, (call.x, call.scale, call.offset)))
+        if self.runs_again and _counts_each_run(call) and not is_trained:
+            return "a checkpoint might run it again only because of the add"
         if call.peers and any(map(_synchronises, nodes_between(first, node))):
             return "another layer synchronises before the add"
         reads = (call.x, call.scale, call.offset, *call.tracking[:2])
@@ -186,7 +198,8 @@ class Rewriter:
             scale, offset = (self._add_node(torch.flatten, v) for v in (call.scale, call.offset))
             zeros, ones = (self._add_node(f, scale) for f in (torch.zeros_like, torch.ones_like))
             return call._replace(x=x, scale=scale, offset=offset, tracking=Tracking(zeros, ones))
-        if node.target is F.batch_norm and not has_torchs_layout(value_of(call.x)):
+        x = value_of(call.x)
+        if node.target is F.batch_norm and (fits_both_layouts(x) or not has_torchs_layout(x)):
             return call._replace(x=self._add_node(laid_out_as_by_torch, call.x))
         return call
 
@@ -220,6 +233,10 @@ class Rewriter:
 def _is_trained(node: object) -> bool:
     """An example shows how its tensor ends up, but a leaf has been one all along."""
     return (example := tensor_of(node)) is not None and example.requires_grad and example.is_leaf
+
+
+def _counts_each_run(call: LayerCall) -> bool:
+    return call.of_batch and call.tracking.mean is not None and not call.tracking.guarded
 
 
 def _synchronises(node: fx.Node) -> bool:

@@ -72,3 +72,9 @@ def is_finite(number: object) -> bool:
     if not isinstance(value, int | float | torch.SymInt | torch.SymFloat):
         return False
     return guard_or_false(value < _LARGEST) and guard_or_false(value > -_LARGEST)
+
+
+def fits_both_layouts(example: Tensor) -> bool:
+    """The strides of such an example need not be those of the real tensor."""
+    spatial_ones = [guard_or_false(size == 1) for size in example.shape[2:]]
+    return len(spatial_ones) >= 2 and (guard_or_false(example.shape[1] == 1) or all(spatial_ones))

@@ -78,9 +78,11 @@ class BatchNormBase(CanWait, _compat.NormBase):
             return None
         if is_watched((x, weight, bias, side_input)):
             return None
-        if side_input is not None and not (type(side_input) is Tensor and side_input.dtype == x.dtype):
+        if side_input is not None and not (
+            type(side_input) is Tensor and side_input.dtype == x.dtype
+        ):
             return None
-        if not (x.is_contiguous() or has_torchs_layout(x)):
+        if not has_torchs_layout(x):
             return None
         self._check_input_dim(x)
         plan, elements = None if activation else self._plan, x.numel()

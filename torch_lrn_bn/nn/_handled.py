@@ -13,7 +13,7 @@ from torch.fx import Proxy
 
 from .. import _compat
 from .._activations import DEFAULT_SLOPE, NO_ACTIVATION
-from .._arguments import laid_out_as_by_torch
+from .._arguments import laid_out_as_by_torch, plainly_contiguous
 from .._fusion import CanWait
 from .._ops.batch_norm import layer as batch_norm
 from .._ops.batch_norm.arguments import Settings, Tracking
@@ -163,7 +163,8 @@ class _Frozen(Handled):
         fits = x.dim() == 4 and x.shape[1] == weight.shape[0] and x.is_floating_point()
         if not fits or not weight.dtype == bias.dtype == mean.dtype == variance.dtype:
             return None
-        x = x.to(torch.promote_types(x.dtype, weight.dtype))  # as its product with a vector would
+        # As its product with a vector would be.
+        x = plainly_contiguous(x.to(torch.promote_types(x.dtype, weight.dtype)))
         if weight.dtype not in (x.dtype, torch.float32):
             return None
         if torch.is_grad_enabled():  # its own forward keeps neither for backward

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from .._arguments import channel_dim_of
+from .._arguments import channel_dim_of, plainly_contiguous
 from .._ops.lrn import call_lrn, options_of_torchs
 from ._fx import record_as_leaf, refuse_scripting
 
@@ -108,4 +108,5 @@ class LocalResponseNorm(torch.nn.LocalResponseNorm):
             raise ValueError(
                 f"input must have 3 or more dimensions, (N, C, ...), but got {input.dim()}"
             )
-        return call_lrn(input, *options_of_torchs(self.size, self.alpha, self.beta, self.k))
+        options = options_of_torchs(self.size, self.alpha, self.beta, self.k)
+        return call_lrn(plainly_contiguous(input), *options)
