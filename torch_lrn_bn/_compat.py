@@ -291,6 +291,18 @@ def intercept_calls(module: nn.Module, call: Callable[..., Any]) -> None:
     vars(module)["_compiled_call_impl"] = call
 
 
+def before_next_call(module: nn.Module, action: Callable[[], None]) -> None:
+    """Unlike a hook, this is no part of the module's copies and pickles."""
+
+    def call(*args: object, **kwargs: object) -> object:
+        if not torch.compiler.is_dynamo_compiling() and vars(module).pop(slot, None):
+            action()
+        return module._call_impl(*args, **kwargs)
+
+    if vars(module).get(slot := "_compiled_call_impl") is None:
+        intercept_calls(module, call)
+
+
 def has_forward_hook(module: nn.Module, hook_id: int) -> bool:
     return hook_id in module._forward_pre_hooks
 

@@ -4,6 +4,7 @@ import copy
 import pickle
 import pickletools
 import sys
+import threading
 import types
 
 import networks
@@ -76,7 +77,7 @@ def test_a_pickle_holds_no_line_and_no_private_name(define):
 def test_a_loaded_model_is_traced_once_and_a_copy_never(monkeypatch):
     _, converted = pair(nn.Sequential(networks.resnet(), norm()))
     analyze, traced = analysis.analyze, []
-    monkeypatch.setattr(analysis, "analyze", lambda model: traced.append(model) or analyze(model))
+    monkeypatch.setattr(analysis, "analyze", lambda *args: traced.append(args) or analyze(*args))
     assert (len(calls_of(copy.deepcopy(converted))), traced) == (5, [])
     model = reloaded(converted)
     assert [len(calls_of(model)) for _ in range(3)] == [5] * 3
@@ -102,3 +103,34 @@ def test_a_loaded_model_is_called_by_a_module_that_does_not_hold_it():
 def test_what_was_not_to_be_fused_stays_so():
     assert calls_of(reloaded(convert(networks.resnet().double(), fuse=False))) == []
     assert calls_of(reloaded(nn.Sequential(tlb.nn.BatchNorm2d(4), nn.ReLU()).double())) == []
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Model.depth = 1", "y = self[0](x).relu()", "Model.depth += 1", "return y * Model.depth"],
+        ["type(self).n = 1", "y = self[0](x).relu()", "type(self).n += 1", "return y * self.n"],
+        ["global mask", "mask = x > 0", "return self[0](x).relu() * mask"],
+        ["SPACE.mask = x > 0", "return self[0](x).relu() * SPACE.mask"],
+        ["STACK.clear(), STACK.append(x)", "return self[0](x).relu() + STACK.pop()"],
+        ["with LOCK: return self[0](x).relu()"],
+    ],
+)
+def test_a_forward_with_shared_state_is_not_traced_while_it_runs(define, lines):
+    cls = define(*lines)
+    shared = {"SPACE": types.SimpleNamespace(), "STACK": [], "LOCK": threading.Lock()}
+    vars(sys.modules["edited"]).update(shared)
+    original, model = reloaded(pair(cls(norm())))
+    assert_same(original, model)
+    assert calls_of(model) == ["relu"]
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        "torch.nn.functional.dropout(torch.ones(4, 1, 1))",
+        "torch.distributions.Beta(2, 2.).rsample()",
+    ],
+)
+def test_the_first_call_draws_what_the_original_does(define, noise):
+    assert_same(*reloaded(pair(define(f"return self[0](x).relu() * {noise}")(norm()))))

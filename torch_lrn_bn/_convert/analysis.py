@@ -8,10 +8,11 @@ from typing import Any
 from torch import fx, nn
 from torch.fx.proxy import TraceError
 
-from .._compat import children_of
+from .._compat import before_next_call, children_of
 from .._fusion import CanWait
 from .._fusion.sites import Site, kind
 from .._patterns import Chain, find_chain, is_torchs, nodes_between, writes_in_place
+from .shared_state import WouldDisturb
 from .stand_in import quiet_and_alone
 from .tracing import Trace, can_wait, is_builtin, is_traceable, trace_paths
 
@@ -31,29 +32,38 @@ class Analysis:
         default_factory=lambda: defaultdict(dict)
     )
     refusals: dict[nn.Module, _Unsafe] = field(default_factory=dict)
+    is_partial: bool = False
 
     def plan(self, layer: nn.Module) -> tuple[Site, ...]:
         return tuple(dict.fromkeys(site for site, _, _ in self.sites.get(layer, ())))
 
 
-def analyze(model: nn.Module) -> Analysis:
+def analyze(model: nn.Module, is_running: bool = False) -> Analysis:
+    """While the model `is_running`, this leaves out each forward that could disturb it."""
     analysis = Analysis()
     # Layers that the modules traced so far have neither fused nor ruled out.
     undecided: set[nn.Module] = {layer for layer in model.modules() if can_wait(layer)}
     with quiet_and_alone():
         for owner in _children_first(model, set()):
             if is_traceable(owner) and any(can_wait(module) for module in owner.modules()):
-                _analyze_owner(owner, undecided, analysis)
+                try:
+                    _analyze_owner(owner, undecided, analysis, is_running)
+                except WouldDisturb:
+                    analysis.is_partial = True
     return analysis
 
 
-def finish_open_plans(model: nn.Module) -> None:
+def finish_open_plans(model: nn.Module, is_running: bool = True) -> None:
     """A plan stays open if some larger model may yet apply an activation to what this returns."""
-    analysis = analyze(model)
+    analysis = analyze(model, is_running)
     for layer in model.modules():
         if isinstance(layer, CanWait) and (plan := layer._plan) and plan.is_open:
             sites = tuple(dict.fromkeys(plan.sites + analysis.plan(layer)))
-            plan.set_sites(sites, is_open=isinstance(analysis.refusals.get(layer), _Returned))
+            is_returned = isinstance(analysis.refusals.get(layer), _Returned)
+            plan.set_sites(sites, is_open=is_returned or analysis.is_partial)
+            plan.is_put_off = analysis.is_partial
+    if analysis.is_partial:
+        before_next_call(model, lambda: finish_open_plans(model, is_running=False))
 
 
 def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
@@ -64,12 +74,14 @@ def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Modu
         yield module
 
 
-def _analyze_owner(owner: nn.Module, undecided: set[nn.Module], analysis: Analysis) -> None:
+def _analyze_owner(
+    owner: nn.Module, undecided: set[nn.Module], analysis: Analysis, is_running: bool
+) -> None:
     """A layer is fused only if all its calls, on all paths, can be."""
     found: dict[nn.Module, list[Any]] = defaultdict(list)
     waiting, failure = undecided.intersection(owner.modules()), None
     try:
-        for trace in trace_paths(owner, waiting):
+        for trace in trace_paths(owner, waiting, is_running):
             for call in trace.layer_calls:
                 layer = trace.originals[call.meta["module"]]
                 inner = {trace.originals[module] for module in call.meta["enclosing"]}

@@ -27,7 +27,11 @@ class Branch(NamedTuple):
 
 
 def is_users(frame: FrameType) -> bool:
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return is_users_package(frame.f_globals.get("__name__", ""))
+
+
+def is_users_package(module_name: str) -> bool:
+    package = module_name.partition(".")[0]
     is_standard = package in sys.stdlib_module_names or package.startswith("namedtuple_")
     return package not in ("torch", "torch_lrn_bn") and not is_standard
 
@@ -97,7 +101,7 @@ def watch(
         if not importing and frame.f_globals.get("__name__") == "importlib._bootstrap":
             importing = True
             return in_import
-        generators.before_running(frame.f_code)
+        generators.before_running(frame)
         if importing or not is_users(frame):
             return None
         on_call(frame)

@@ -10,12 +10,12 @@ import itertools
 import random
 import re
 import sys
-from types import CodeType
+from types import CodeType, FrameType
 
 import torch
 
 _DRAWS = re.compile(
-    r"rand(n|int|perm|range|om|bytes)?(_like|_)?|getrandbits|(manual_)?seed|sample|shuffle|choices?"
+    r"rand(n|int|perm|range|om|bytes)?(_like|_)?|getrandbits|(manual_)?seed|r?sample(_n)?|shuffle|choices?"
     r"|(bernoulli|multinomial|normal|uniform|poisson|exponential|geometric|cauchy|log_normal)_?"
     r"|permutation|gauss|triangular|\w+variate"
 )
@@ -27,11 +27,16 @@ def _may_draw(code: CodeType) -> bool:
     return any(map(_DRAWS.fullmatch, code.co_names))
 
 
+def _drops_real_values(frame: FrameType) -> bool:
+    is_dropout = "dropout" in frame.f_code.co_name
+    return is_dropout and isinstance(frame.f_locals.get("input"), torch.Tensor)
+
+
 class ScratchGenerators(contextlib.ExitStack):
     _is_active = False
 
-    def before_running(self, code: CodeType) -> None:
-        if self._is_active or not _may_draw(code):
+    def before_running(self, frame: FrameType) -> None:
+        if self._is_active or not (_may_draw(frame.f_code) or _drops_real_values(frame)):
             return
         self._is_active = True
         self.callback(random.setstate, random.getstate())

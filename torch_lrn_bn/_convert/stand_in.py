@@ -18,7 +18,7 @@ from torch import fx, nn
 _DEPTH = 4
 _LONGEST = 1000
 _HOOKS = {name for name in vars(nn.Module()) if "_hooks" in name}
-_SHARED = (
+SHARED = (
     *(types.NoneType, int, float, complex, str, bytes, slice, range, enum.Enum, type),
     *(types.ModuleType, torch.dtype, torch.device, torch.Size, torch.memory_format, torch.layout),
 )
@@ -32,7 +32,7 @@ class StandIns:
         self.copies: dict[int, Any] = {}
 
     def of(self, value: Any, depth: int = _DEPTH) -> Any:
-        if isinstance(value, _SHARED):
+        if isinstance(value, SHARED):
             return value
         if id(value) not in self.copies:
             self.copies[id(value)] = self._new(value, depth)
@@ -44,7 +44,7 @@ class StandIns:
 
         if isinstance(value, nn.Module) and depth > 0:
             return self._object(value, object.__new__(type(value)), _DEPTH)
-        if isinstance(value, types.BuiltinFunctionType) and isinstance(value.__self__, _SHARED):
+        if isinstance(value, types.BuiltinFunctionType) and isinstance(value.__self__, SHARED):
             return value
         if depth <= 0 or isinstance(value, torch.Tensor):
             return self.unknown()

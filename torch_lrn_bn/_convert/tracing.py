@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from .._fusion.placeholder import autograd_state
 from .._fusion.sites import BranchGuard, Path, branch_key, current_stack
 from .._patterns import IN_PLACE_OPERATORS, step_of
 from .branches import Branch, Read, is_users, watch
+from .shared_state import WouldDisturb, reaches_shared_state
 from .stand_in import SharedContainers, StandIns
 
 _MOST_PATHS = 64
@@ -99,9 +100,16 @@ class Trace(GraphAppendingTracer):
     """
 
     def __init__(
-        self, owner: nn.Module, unfused: set[nn.Module], training: bool, choices: list[bool]
+        self,
+        owner: nn.Module,
+        unfused: set[nn.Module],
+        training: bool,
+        choices: list[bool],
+        is_running: bool,
     ) -> None:
         super().__init__(fx.Graph())
+        self._is_running = is_running
+        self._local_functions: set[CodeType] = set()
         self.choices = list(choices)
         self.branch_points: list[object] = []
         self.events: list[nn.Module | BranchGuard | str] = []
@@ -180,6 +188,10 @@ class Trace(GraphAppendingTracer):
         modules = [value for value in frame.f_locals.values() if isinstance(value, nn.Module)]
         if any(id(module) in self._stand_ins.copies for module in modules):
             raise TraceError("it reaches the model through a global")
+        if self._is_running:
+            if reaches_shared_state(frame, modules, frame.f_code in self._local_functions):
+                raise WouldDisturb
+            self._local_functions |= {c for c in frame.f_code.co_consts if inspect.iscode(c)}
         self._shared.note(frame, modules)
         name = frame.f_code.co_name
         is_method = any(hasattr(type(module), name) for module in modules)
@@ -284,7 +296,7 @@ def _is_deliberate(error: Exception) -> bool:
     return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
-def trace_paths(owner: nn.Module, unfused: set[nn.Module]) -> Iterator[Trace]:
+def trace_paths(owner: nn.Module, unfused: set[nn.Module], is_running: bool) -> Iterator[Trace]:
     """Both modes, with and without each optional argument, and both sides of each traced branch.
 
     Children are traced through where they hold one of `unfused`, or run while a layer waits.
@@ -294,7 +306,7 @@ def trace_paths(owner: nn.Module, unfused: set[nn.Module]) -> Iterator[Trace]:
         turned: set[object] = set()
         for choices in to_do:
             try:
-                trace = Trace(owner, unfused, training, choices)
+                trace = Trace(owner, unfused, training, choices, is_running)
             except Exception as error:
                 raise TraceError(f"the module cannot be copied: {error}") from error
             for index, point in enumerate(trace.branch_points):

@@ -71,11 +71,11 @@ def _finish_open_plans(layer: CanWait, plan: Plan) -> None:
     callers = [frame.f_locals["self"] for frame in reversed(frames)]
     if (key := tuple(map(kind, callers))) in plan.tried:
         return
-    plan.tried.add(key)
     for model in callers:
         if any(module is layer for module in model.modules()):
             pkgutil.resolve_name("torch_lrn_bn._convert.analysis:finish_open_plans")(model)
-            return
+            break
+    plan.tried.add(key)  # only now, so that another thread waits for the sites too
 
 
 def _may_wait(layer: CanWait, plan: Plan, call: batch_norm.LayerCall) -> bool:
@@ -83,7 +83,7 @@ def _may_wait(layer: CanWait, plan: Plan, call: batch_norm.LayerCall) -> bool:
         return False
     if _compat.is_between_compiled_graphs() or not batch_norm.has_fixed_statistics(call):
         return False
-    if plan.is_open and not _compat.is_in_backward():
+    if plan.is_open and not (plan.is_put_off or _compat.is_in_backward()):
         _finish_open_plans(layer, plan)
     site, owner = running_site(layer, plan.sites)
     if site is None:
@@ -99,7 +99,7 @@ def _may_wait(layer: CanWait, plan: Plan, call: batch_norm.LayerCall) -> bool:
     decisions = _first_runs.setdefault(layer, {})
     if not _compat.is_in_backward():
         decisions[site] = waits
-    return decisions.get(site, waits)
+    return decisions.get(site, False)
 
 
 def is_ordinary(x: Tensor) -> bool:

@@ -24,6 +24,7 @@ class Plan:
 
     def set_sites(self, sites: tuple[Site, ...], is_open: bool = False) -> None:
         self.sites, self.is_open = sites, is_open
+        self.is_put_off = False  # until the model's next call
         self.fewest_in_training = self._fewest("training", _FEWEST_IN_TRAINING)
         self.fewest_in_inference = self._fewest("inference", _FEWEST_IN_INFERENCE)
 
