@@ -42,8 +42,12 @@ def call_below_autograd(op: OpOverload, *args: Any) -> Any:
     """Calls an op without recording a derivative."""
     if is_dynamo_compiling():
         return op(*args)
-    with below_autograd():
-        return call_native(op, *args)
+    try:
+        with below_autograd():
+            return op(*args)
+    except RuntimeError as error:
+        restore_out_of_memory(error)
+        raise
 
 
 def with_defaults(op: OpOverload, kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,6 +17,13 @@ LRN_BN_INLINE RegF look_up(RegF table, Reg<uint32_t> index) {
   return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)index, table);
 }
 
+// x less its nearest integer; 0 for an infinity.
+LRN_BN_INLINE RegF fraction(RegF x) { return _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_NO_EXC); }
+// v * 2^exponent, for a whole exponent; exactly 0 where that is at most `lowest`.
+LRN_BN_INLINE RegF times_power_of_two(RegF v, RegF exponent, RegF lowest) {
+  return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(exponent, lowest, _CMP_NLE_UQ), v, exponent);
+}
+
 LRN_BN_INLINE RegF fma(RegF a, RegF b, RegF c) { return _mm512_fmadd_ps(a, b, c); }
 LRN_BN_INLINE RegD fma(RegD a, RegD b, RegD c) { return _mm512_fmadd_pd(a, b, c); }
 LRN_BN_INLINE RegF sqrt(RegF v) { return _mm512_maskz_sqrt_ps(0xffff, v); }

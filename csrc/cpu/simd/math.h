@@ -31,6 +31,14 @@ struct VectorMath {
 
   // Exactly 0 below the normal numbers, and infinite above them.
   static LRN_BN_INLINE V exp2(V x) {
+#ifdef __AVX512F__
+    if constexpr (std::is_same_v<F, float>) {
+      const V fraction{isa::fraction(x.low), isa::fraction(x.high)}, whole = x - fraction;
+      const V near = exp2_near_zero<VectorMath>(fraction), lowest = splat<F>(-127);
+      return {isa::times_power_of_two(near.low, whole.low, lowest.low),
+              isa::times_power_of_two(near.high, whole.high, lowest.high)};
+    }
+#endif
     using Bits = Reg<std::make_unsigned_t<LaneInt<F>>>;
     constexpr int kMantissaBits = std::numeric_limits<F>::digits - 1;
     constexpr int kBias = std::numeric_limits<F>::max_exponent - 1;

@@ -113,7 +113,9 @@ def gradients(ctx: Any, dy: Tensor, peers: Peers, count: Tensor) -> Gradients:
     """The gradients of x, scale, offset and side_input, from this rank's batch."""
     settings, _, (needs_dx, of_scale, of_offset, of_side, _, _) = ctx.batch_norm
     compute = _NoSecondDerivative.apply if torch.is_grad_enabled() else _gradients
-    results = compute(settings, peers, count, needs_dx, dy, *backward.saved_by(ctx, settings.activation))
+    results = compute(
+        settings, peers, count, needs_dx, dy, *backward.saved_by(ctx, settings.activation)
+    )
     needs = (needs_dx, of_scale, of_offset, of_side)
     return tuple(result if needed else None for result, needed in zip(results, needs, strict=True))
 
