@@ -18,13 +18,12 @@ def _gpus() -> str:
     return ", ".join(names) or "none visible"
 
 
-def _way_to_memory() -> str:
-    relu(torch.zeros(1 << 22))  # a large call, at which the kernels choose
+def _way_to_memory(dtype: torch.dtype) -> str:
+    relu(torch.zeros(1 << 23, dtype=dtype))  # a large call, at which the kernels choose
+    how = "measured" if _memory_access.is_measured(dtype) else "the default: too noisy to measure"
     if _memory_access.SETTING:
         how = "set by TORCH_LRN_BN_PREFETCH"
-    else:
-        how = "measured" if _memory_access.is_measured() else "the default: too noisy to measure"
-    return f"{_memory_access.current()} ({how})"
+    return f"{_memory_access.current(dtype)} ({how})"
 
 
 def _main() -> None:
@@ -35,7 +34,8 @@ def _main() -> None:
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "Instruction set": f"{get_instruction_set()} (can run {', '.join(instruction_sets())})",
         "Threads": torch.get_num_threads(),
-        "Memory access": _way_to_memory(),
+        "Memory access": _way_to_memory(torch.float32),
+        "With 16 bits": _way_to_memory(torch.bfloat16),
         "CUDA kernels": cuda_status(),
         "GPUs": _gpus(),
     }

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
+
 from ._library import native_ops
 
 _NONE = -1
@@ -24,12 +26,12 @@ class Way(NamedTuple):
 WAYS = tuple(Way(4 if bits & 1 else 2, bool(bits & 2), bool(bits & 4)) for bits in range(8))
 
 
-def current() -> Way:
-    return WAYS[native_ops.torch_lrn_bn_memory_access()]
+def current(dtype: torch.dtype) -> Way:
+    return WAYS[native_ops.torch_lrn_bn_memory_access(dtype.itemsize)]
 
 
-def is_measured() -> bool:
-    return native_ops.torch_lrn_bn_measured_memory_access() != _NONE
+def is_measured(dtype: torch.dtype) -> bool:
+    return native_ops.torch_lrn_bn_measured_memory_access(dtype.itemsize) != _NONE
 
 
 @contextlib.contextmanager

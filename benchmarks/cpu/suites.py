@@ -228,7 +228,8 @@ def ways(_: Peers) -> Rows:
         timers = {OURS: burst, FLOOR: timer(workloads.floor(operands.x, operands.gradient))}
         timers |= {str(way): _memory_access.forced(way)(burst) for way in _memory_access.WAYS}
         yield str(case), timers
-    print(f"Chosen: {_memory_access.current()}", file=sys.stderr)
+    for dtype in torch.float32, torch.bfloat16:
+        print(f"Chosen for {dtype}: {_memory_access.current(dtype)}", file=sys.stderr)
 
 
 def bn_silu_bfloat16(_: Peers) -> Rows:

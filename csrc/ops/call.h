@@ -35,7 +35,6 @@ class Call final : public Context {
   void parallel_for(int64_t count, int64_t grain, Task task, void* closure) const override;
 
  private:
-  size_t bytes() const { return dense_.numel() * element_size(dtype_); }
   Tensor allocate(int64_t rank, const int64_t* sizes, const int64_t* strides, DType dtype) const;
   [[noreturn]] void throw_failed_allocation(size_t bytes) const;
 

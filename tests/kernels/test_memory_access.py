@@ -30,7 +30,7 @@ def output_of(*arguments, setting=""):
 def test_threads_and_forks_that_make_the_first_large_call_together():
     program = """
 tlb.relu(x[:1])
-assert not _memory_access.is_measured()
+assert not _memory_access.is_measured(x.dtype)
 results = []
 threads = [threading.Thread(target=lambda: results.append(is_right())) for _ in range(3)]
 for thread in threads:

@@ -51,5 +51,5 @@ def test_the_bits_do_not_depend_on_how_memory_is_reached(instruction_set, layout
     expected = results()
     for way in _memory_access.WAYS:
         with _memory_access.forced(way):
-            assert _memory_access.current() == way
+            assert _memory_access.current(torch.float32) == way
             assert all(map(torch.equal, results(), expected))

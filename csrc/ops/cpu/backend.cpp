@@ -44,9 +44,9 @@ const Kernels& kernels() {
 
 void* current_stream(int32_t) { return nullptr; }
 
-void prepare_output(void* data, size_t bytes, Context& context) {
-  ask_for_huge_pages(data, bytes);
-  choose_memory_access(data, bytes, context);
+void prepare_output(void* data, size_t elements, size_t element_bytes, Context& context) {
+  ask_for_huge_pages(data, elements * element_bytes);
+  choose_memory_access(data, elements, element_bytes, context);
 }
 
 }  // namespace lrn_bn::backend
