@@ -1,4 +1,6 @@
-"""A network so small that the host's overhead is all of its time."""
+"""Networks so small that the host's overhead decides their time."""
+
+import itertools
 
 import torch
 from torch import Tensor, nn
@@ -38,20 +40,46 @@ class _FusedBlock(nn.Module):
         return self.bn2(self.conv2(self.bn1(self.conv1(x))), x)
 
 
-def steps(training: bool, compiles: bool) -> dict[str, Step]:
+def _residual(fused: bool) -> nn.Module:
+    return nn.Sequential(*((_FusedBlock if fused else _StockBlock)() for _ in range(_BLOCKS)))
+
+
+def _mlp(fused: bool) -> nn.Module:
+    def norm() -> list[nn.Module]:
+        if fused:
+            return [torch_lrn_bn.nn.FusedBatchNorm(64, activation="relu")]
+        return [nn.BatchNorm1d(64), nn.ReLU()]
+
+    return nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(64, 64), *norm())))
+
+
+NETWORKS = {"residual": (_residual, (2, _CHANNELS, 2, 2)), "MLP": (_mlp, (128, 64))}
+
+
+def _step(model: nn.Module, x: Tensor) -> Step:
+    parameters = list(model.parameters())
+    if model.training:
+        return lambda: torch.autograd.grad(model(x).sum(), parameters)
+    return torch.inference_mode()(lambda: model(x))
+
+
+def steps(name: str, training: bool, compiles: bool) -> dict[str, Step]:
     """This package's contender is the network written with FusedBatchNorm."""
-
-    def network(block: type[nn.Module] = _StockBlock) -> nn.Module:
-        return nn.Sequential(*(block() for _ in range(_BLOCKS))).train(training)
-
-    def step(model: nn.Module) -> Step:
-        x, parameters = torch.randn(2, _CHANNELS, 2, 2), list(model.parameters())
-        if training:
-            return lambda: torch.autograd.grad(model(x).sum(), parameters)
-        return torch.inference_mode()(lambda: model(x))
-
-    models = {OURS: network(_FusedBlock), STOCK: network()}
-    models["convert"] = torch_lrn_bn.convert(network())
+    build, shape = NETWORKS[name]
+    models = {who: build(who == OURS).train(training) for who in (OURS, STOCK, "convert")}
+    torch_lrn_bn.convert(models["convert"])
     if compiles:
-        models["backend"] = torch.compile(network(), backend="torch_lrn_bn")  # type: ignore[assignment]
-    return {name: step(model) for name, model in models.items()}
+        models["backend"] = torch.compile(build(False).train(training), backend="torch_lrn_bn")  # type: ignore[assignment]
+    return {who: _step(model, torch.randn(shape)) for who, model in models.items()}
+
+
+def waiting_steps(elements: int, activation: type[nn.Module], training: bool) -> dict[str, Step]:
+    """This package's contender always waits for the activation."""
+    x = torch.randn(elements // (16 * 16 * 16), 16, 16, 16)
+
+    def step(min_elements: int) -> Step:
+        layers = [(nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), activation(True)) for _ in range(4)]
+        model = nn.Sequential(*itertools.chain(*layers)).train(training)
+        return _step(torch_lrn_bn.convert(model, min_elements=min_elements), x)
+
+    return {OURS: step(0), "never waiting": step(elements + 1)}

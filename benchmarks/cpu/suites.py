@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import torch
 from torch import nn
@@ -174,13 +175,20 @@ def tiny(_: Peers) -> Rows:
 
 
 def host(peers: Peers) -> Rows:
-    """25 residual blocks of 1x1 convolutions on a (2, 8, 2, 2) input, one thread"""
+    """25 residual blocks on a (2, 8, 2, 2) input, and an MLP at batch 128; one thread"""
     threads = torch.get_num_threads()
     one_thread, restore = (partial(torch.set_num_threads, count) for count in (1, threads))
-    for training in (True, False):
-        timers = _timers(small_network.steps(training, peers.compile))
-        label = "training" if training else "inference_mode"
+    for network, training in product(small_network.NETWORKS, (True, False)):
+        timers = _timers(small_network.steps(network, training, peers.compile))
+        label = f"{network}, {'training' if training else 'inference_mode'}"
         yield label, {name: _under(one_thread, restore, burst) for name, burst in timers.items()}
+
+
+def waiting(_: Peers) -> Rows:
+    """What `convert` gains by waiting for the activation, in four convolutions with their norms"""
+    for training, activation, power in product((True, False), (nn.ReLU, nn.SiLU), range(14, 23)):
+        label = f"{'training' if training else 'inference_mode'}, {activation.__name__}, 2^{power}"
+        yield label, _timers(small_network.waiting_steps(1 << power, activation, training))
 
 
 def _under(setting: Callable[[], None], restore: Callable[[], None], burst: Timer) -> Timer:
@@ -267,6 +275,7 @@ SUITES: dict[str, Callable[[Peers], Rows]] = {
         relu_grad,
         tiny,
         host,
+        waiting,
         settings,
         ways,
         bn_silu_bfloat16,

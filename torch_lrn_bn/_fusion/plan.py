@@ -6,7 +6,7 @@ from collections import OrderedDict
 from .sites import Site
 
 # Waiting costs more than it saves on fewer elements than these. docs/performance.md has the method.
-_FEWEST_IN_TRAINING = 1 << 18
+_FEWEST_IN_TRAINING = 1 << 17
 _FEWEST_IN_INFERENCE = 1 << 21
 
 
