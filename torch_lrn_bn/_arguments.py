@@ -59,7 +59,9 @@ def _only_looks_channels_last(x: Tensor) -> bool:
 
 
 def has_torchs_layout(x: Tensor) -> bool:
-    return not _only_looks_channels_last(x) if x.is_contiguous() else _is_channels_last(x)
+    if not x.is_contiguous():
+        return _is_channels_last(x)
+    return x.dim() < 4 or x.stride(1) != 1 or not _only_looks_channels_last(x)
 
 
 def laid_out_as_by_torch(x: Tensor) -> Tensor:

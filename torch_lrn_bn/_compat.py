@@ -50,16 +50,13 @@ def missing_for_fusion() -> list[str]:
 OpOverload = Any
 check = _required("torch:_check")
 below_autograd = _required("torch._C:_AutoDispatchBelowAutograd")
+# What an op's `__call__` goes on to. Dynamo cannot trace it.
+without_frame: Callable[[OpOverload], Callable[..., Any]] = attrgetter("_op")
 
 
 def schema_defaults(op: OpOverload) -> dict[str, Any]:
     """The op's argument names, in order, each with its default or None."""
     return {argument.name: argument.default_value for argument in op._schema.arguments}
-
-
-def without_frame(op: OpOverload) -> Callable[..., Any]:
-    """What the op's `__call__` goes on to. Dynamo cannot trace it."""
-    return op._op
 
 
 def native_op_names() -> list[str]:
@@ -86,6 +83,12 @@ def single_level_apply(name: str, **steps: Callable[..., Any]) -> Callable[..., 
     methods = {key: staticmethod(step) for key, step in steps.items()}
     function: Any = type(name, (_SingleLevelFunction,), methods)
     return function.apply
+
+
+def lean_apply(function: Any) -> Callable[..., Any]:
+    """A Function's `apply`, without the Python that torch runs before its forward and backward."""
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply
 
 
 def is_transformed() -> bool:

@@ -114,12 +114,12 @@ class _Use:
 
 class _State(threading.local):
     def __init__(self) -> None:
-        self.depth = 0
         self.newest: _Recipe | None = None
         self.kept: weakref.WeakValueDictionary[int, _Kept] = weakref.WeakValueDictionary()
 
 
 _state = _State()
+open_blocks: list[None] = []  # of all threads: a test that is quicker than `is_saving`
 
 
 def _is_ordinary(tensor: Tensor) -> bool:
@@ -159,7 +159,7 @@ def _is_kept(tensor: Tensor) -> bool:
 
 
 def is_saving() -> bool:
-    if torch.compiler.is_dynamo_compiling() or _state.depth == 0:
+    if torch.compiler.is_dynamo_compiling() or not open_blocks:
         return False
     return saved_tensor_hooks() == _hooks()
 
@@ -211,10 +211,10 @@ def save_memory() -> Iterator[None]:
     if not _can_act():
         yield
         return
-    _state.depth += 1
+    open_blocks.append(None)
     try:
         with torch.autograd.graph.saved_tensors_hooks(*_hooks()):
             yield
     finally:
-        _state.depth -= 1
+        open_blocks.pop()
         _state.newest = None

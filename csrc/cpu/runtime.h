@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <new>
 
 #include "core/kernels.h"
 
@@ -50,18 +49,19 @@ void parallel_for(const Context& context, int64_t count, int64_t task_elements, 
 template <class T>
 class Buffer {
  public:
+  // Aligned by hand: an aligned `new` misses the allocator's quick path, which shows on tiny
+  // inputs.
   explicit Buffer(int64_t size)
-      : data_(static_cast<T*>(::operator new(size * sizeof(T), kAlignment))) {}
+      : bytes_(new char[size * sizeof(T) + kLine - 1]),
+        data_(reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(bytes_.get()), kLine))) {}
 
-  T* data() const { return data_.get(); }
-  T& operator[](int64_t index) const { return data()[index]; }
+  T* data() const { return data_; }
+  T& operator[](int64_t index) const { return data_[index]; }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
-  struct Free {
-    void operator()(T* data) const { ::operator delete(data, kAlignment); }
-  };
-  std::unique_ptr<T, Free> data_;
+  static constexpr int64_t kLine = 64;
+  std::unique_ptr<char[]> bytes_;
+  T* data_;
 };
 
 }  // namespace lrn_bn::cpu

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .. import _library  # noqa: F401  (defines the ops)
-from .._compat import OpOverload, below_autograd, is_watched, schema_defaults
+from .._compat import OpOverload, below_autograd, is_watched, schema_defaults, without_frame
 
 ops = torch.ops.torch_lrn_bn
 registry = torch.library.Library("torch_lrn_bn", "IMPL")
@@ -44,7 +44,7 @@ def call_below_autograd(op: OpOverload, *args: Any) -> Any:
         return op(*args)
     try:
         with below_autograd():
-            return op(*args)
+            return without_frame(op)(*args)
     except RuntimeError as error:
         restore_out_of_memory(error)
         raise

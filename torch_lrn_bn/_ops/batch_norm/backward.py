@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ... import _memory
 from ..._activations import NO_ACTIVATION
 from ..._arguments import statistics_dtype
+from ..._compat import is_transformed
 from ..dispatch import call_below_autograd, call_native, ops
-from ..function import backward_is_differentiated
 from .arguments import Settings
 from .terms import Terms, attach_statistics
 
@@ -42,7 +43,7 @@ def save(
     else:
         ctx.save_for_backward(x, scale, offset, mean, variance, side_input, y)
     ctx.batch_norm = (settings, is_training, wanted)
-    if needs_x and _memory.is_saving():
+    if needs_x and _memory.open_blocks and _memory.is_saving():
         _offer_recipe(ctx, call, settings, recomputes_z)
 
 
@@ -64,11 +65,12 @@ def gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     """In the order of `Wanted`; None where not wanted."""
     settings, is_training, (_, of_scale, of_offset, of_side, of_mean, of_variance) = ctx.batch_norm
     epsilon, dim, activation, slope = settings
-    x, scale, offset, mean, variance, side_input, y = saved_by(ctx, activation)
+    saved = ctx.saved_tensors  # as in `saved_by`
+    x, scale, offset, mean, variance, side_input, y = saved[::-1] if activation else saved
     if x is None:
         x = (dy if y is None else y).detach()  # gives its shape and layout, and is not read
     dmean = dvariance = None
-    if of_mean or of_variance or backward_is_differentiated():
+    if of_mean or of_variance or torch.is_grad_enabled() or is_transformed():
         saved = (x, scale, offset, mean, variance, side_input, y)
         dx, dscale, doffset, dz, dmean, dvariance = _differentiable_gradients(
             dy, saved, Settings(*settings), is_training, of_mean or of_variance

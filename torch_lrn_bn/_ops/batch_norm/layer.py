@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._activations import LEAKY_RELU, NO_ACTIVATION, RELU
-from ..._compat import is_exporting, is_in_backward, is_watched, without_frame
+from ..._compat import is_exporting, is_in_backward, is_watched, lean_apply, without_frame
 from ..._patterns import Step
 from ..dispatch import (
     call_below_autograd,
@@ -19,6 +19,7 @@ from ..dispatch import (
     ops,
     register_fake,
     register_vmap,
+    registry,
     restore_out_of_memory,
 )
 from ..function import Gradients
@@ -69,30 +70,36 @@ class LayerFunction(torch.autograd.Function):
         rest: tuple[Any, ...],
         statistics: Statistics | None,
     ) -> Tensor:
-        settings, of_batch, tracking, by_y, peers = rest
-        if statistics is not None:
-            mean, variance, count = statistics
-            y = call_native(_output, x, scale, offset, side_input, *settings, mean, variance)
-            ctx.peers, ctx.count = peers, count
-        else:
+        settings, of_batch, tracking, by_y, _ = rest
+        if statistics is None:
             y, mean, variance = _in_one_op(
                 x, scale, offset, side_input, settings, of_batch, tracking
             )
-            ctx.peers = None
+        else:
+            mean, variance, _ = statistics
+            y = call_native(_output, x, scale, offset, side_input, *settings, mean, variance)
         saved = (x, scale, offset, mean, variance, side_input, y)
         backward.save(ctx, saved, settings, of_batch, ctx.needs_input_grad, by_y)
         return y
 
+    backward = staticmethod(backward.gradients)  # the last two are None
+
+
+class SyncLayerFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        rest, statistics = inputs[-2:]
+        ctx.peers, ctx.count = rest[-1], statistics.values
+        return LayerFunction.forward(ctx, *inputs)
+
     # Where a rank's gradient is None, autograd fills in zeros, so that it joins the collective.
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Gradients:
-        if ctx.peers is None:
-            return backward.gradients(ctx, dy)  # the last two are None
         return *sync.gradients(ctx, dy, ctx.peers, ctx.count), None, None
 
 
-# torch's own `apply` goes on to this, once it has looked for the transforms that `run` rules out.
-record = super(torch.autograd.Function, LayerFunction).apply
+# Callers have ruled out the transforms that torch's own `apply` looks for.
+record, _record_synchronised = lean_apply(LayerFunction), lean_apply(SyncLayerFunction)
 
 
 def _in_one_op(
@@ -167,7 +174,8 @@ def take_statistics(call: LayerCall) -> Statistics:
 
 
 def normalize(call: LayerCall, statistics: Statistics) -> Tensor:
-    return record(*call[:4], call[4:], statistics)
+    apply = record if call.peers is None else _record_synchronised
+    return apply(*call[:4], call[4:], statistics)
 
 
 def check_before_waiting(call: LayerCall) -> None:
@@ -281,6 +289,8 @@ def _fake_output(x: Tensor, scale: Any, offset: Any, side_input: Any, *rest: Any
     return _fake_layer(x, scale, offset, side_input, *settings, True, mean, variance)[0]
 
 
+# `LayerFunction` gives it its derivative, and torch's default kernel at this key only takes time.
+registry.impl(_layer, torch.library.fallthrough_kernel, "Autograd")
 register_fake(_layer, _fake_layer)
 register_fake(_statistics, _fake_statistics)
 register_fake(_output, _fake_output)
