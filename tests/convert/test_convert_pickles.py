@@ -13,6 +13,7 @@ import torch
 from equivalence import FusedCalls, assert_same, batch, conv, convert, fused_calls, norm, pair
 from other_libraries import NormAct
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import torch_lrn_bn as tlb
 from torch_lrn_bn._convert import analysis
@@ -134,3 +135,13 @@ def test_a_forward_with_shared_state_is_not_traced_while_it_runs(define, lines):
 )
 def test_the_first_call_draws_what_the_original_does(define, noise):
     assert_same(*reloaded(pair(define(f"return self[0](x).relu() * {noise}")(norm()))))
+
+
+def test_a_checkpoints_first_run_comes_before_the_plan(define):
+    cls = define("STACK.clear()", "return self[0](x).relu()")
+    sys.modules["edited"].STACK = []
+    gradients, x = [], batch().requires_grad_()
+    for model in reloaded(pair(cls(norm()))):
+        y = checkpoint(model, x, use_reentrant=False)
+        gradients.append(torch.autograd.grad(y.sin().sum(), x))
+    torch.testing.assert_close(*gradients)

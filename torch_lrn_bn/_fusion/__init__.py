@@ -99,7 +99,7 @@ def _may_wait(layer: CanWait, plan: Plan, call: batch_norm.LayerCall) -> bool:
     decisions = _first_runs.setdefault(layer, {})
     if not _compat.is_in_backward():
         decisions[site] = waits
-    return decisions.get(site, False)
+    return decisions.get(site, waits and not plan.tried)  # it may have been open at the first run
 
 
 def is_ordinary(x: Tensor) -> bool:
