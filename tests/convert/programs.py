@@ -209,6 +209,9 @@ def generate(seed):
         *noise(2),
         "return " + rng.choice(["y", "y * 2", "y, h", "y, x"]),
     ]
+    if kind == "layers that become shared":
+        # torch's gradient is wrong where an eval layer's statistics move before backward.
+        lines = [line.replace("m.bn.train(not m.bn.training)", "pass") for line in lines]
     source = "def forward(m, x, extra=None):\n    " + "\n    ".join(lines)
     namespace = dict(globals())
     exec(compile(source, f"<program {seed}>", "exec"), namespace)

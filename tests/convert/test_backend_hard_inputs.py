@@ -99,6 +99,16 @@ def test_statistics_that_move_before_backward_reads_them():
     )
 
 
+@pytest.mark.parametrize("route", ["backend", "convert"])
+def test_statistics_that_a_later_call_moves_leave_the_true_gradient(route):
+    original, compiled = compiled_pair(nn.Sequential(norm(), nn.SiLU()).eval())
+    model, x = compiled if route == "backend" else convert(copy.deepcopy(original)), batch()
+    losses = [each(x).sum() for each in (model, original)]
+    model.train()(batch())
+    gradients = map(torch.autograd.grad, losses, ([*m.parameters()] for m in (model, original)))
+    torch.testing.assert_close(*gradients)
+
+
 def two_norms(m, x):
     return (m.a(x) + m.b(x * 2 + 1)).relu()
 
