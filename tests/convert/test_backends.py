@@ -215,6 +215,7 @@ for config.layout_optimization in True, False:
 """
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="its profiler may not show strides")
 def test_the_ops_get_the_layout_that_inductor_is_set_to_choose_from_the_first_compile_on():
     done = subprocess.run([sys.executable, "-c", FIRST_COMPILE], capture_output=True, text=True)
     assert done.stdout.split() == ["{True}", "{False}"], done.stderr
