@@ -15,7 +15,7 @@ import torch_lrn_bn
 from .cpu import phases, report, suites
 from .cpu.onednn_peer import OneDnnPeer
 from .cpu.tensorflow_peer import TensorFlowPeer
-from .cpu.timing import interleave
+from .cpu.timing import interleave, interleave_finely
 
 HEADLINE = ["lrn", "bn-relu"]
 PHASES = "phases"
@@ -107,8 +107,9 @@ def main() -> None:
             run_on_models(name, arguments)
             continue
         suite = suites.SUITES[name]
+        measure = interleave_finely if suite is suites.host else interleave
         rows = (
-            (label, report.best_of_tensorflow(interleave(timers, arguments.rounds)))
+            (label, report.best_of_tensorflow(measure(timers, arguments.rounds)))
             for label, timers in suite(peers)
         )
         measured = report.print_table(str(suite.__doc__), rows)

@@ -179,7 +179,8 @@ def host(peers: Peers) -> Rows:
     threads = torch.get_num_threads()
     one_thread, restore = (partial(torch.set_num_threads, count) for count in (1, threads))
     for network, training in product(small_network.NETWORKS, (True, False)):
-        timers = _timers(small_network.steps(network, training, peers.compile))
+        steps = small_network.steps(network, training, peers.compile)
+        timers = {name: timer(step, seconds=0) for name, step in steps.items()}
         label = f"{network}, {'training' if training else 'inference_mode'}"
         yield label, {name: _under(one_thread, restore, burst) for name, burst in timers.items()}
 
