@@ -194,7 +194,7 @@ def is_held_outside(node: fx.Node) -> bool:
 
 def forward_of(module: fx.GraphModule) -> Callable[..., object]:
     """Dynamo's modules generate their code lazily, and would then run it as a module's call."""
-    assert module.code
+    _ = module.code  # generates it
     return module.forward
 
 
