@@ -91,10 +91,10 @@ vision-environment: $(BUILT)
 	$(MAKE) VENV=$(VENV)-vision TORCH='$(OTHER_TORCH)' $(VENV)-vision/.group-models
 
 survey: vision-environment ## Take public architectures through convert and the backend
-	$(VENV)-vision/bin/python -m pytest -q -s tests/convert/check_*.py $(ARGS)
+	$(VENV)-vision/bin/python -m pytest -q -s tests/survey/check_*.py $(ARGS)
 
 check-torchvision: vision-environment ## The same for torchvision's alone
-	$(VENV)-vision/bin/python -m pytest -q -s tests/convert/check_architectures.py -k torchvision $(ARGS)
+	$(VENV)-vision/bin/python -m pytest -q -s tests/survey/check_architectures.py -k torchvision $(ARGS)
 
 # KINETO_LOG_LEVEL keeps the log of the profiler, which measures the peaks, out of the tables.
 bench-models: vision-environment ## Time whole models, and measure their memory

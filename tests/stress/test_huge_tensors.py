@@ -3,7 +3,7 @@
 import pytest
 import reference
 import torch
-from kernels.kernel_cases import LAYOUTS, assert_matches, ops
+from kernel_cases import LAYOUTS, assert_matches, ops
 
 pytestmark = pytest.mark.slow
 
