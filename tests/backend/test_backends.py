@@ -9,9 +9,9 @@ import networks
 import pytest
 import torch
 import torch.nn.functional as F
+from blocks import Block, statements
 from equivalence import CHANNELS, assert_same, batch, conv, norm, randomized
 from other_libraries import FAMILIES
-from test_convert_patterns import Block, statements
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

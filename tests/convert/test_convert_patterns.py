@@ -1,15 +1,13 @@
 """What is fused, what is left and why, and that the results are the same either way."""
 
-import math  # noqa: F401
 import random
 
 import networks
 import pytest
 import torch
-import torch.nn.functional as F  # noqa: F401
+from blocks import Block, statements
 from equivalence import assert_same, batch, conv, fused_calls, norm, pair
 from torch import nn
-from torch.utils.checkpoint import checkpoint  # noqa: F401  (the sources below use it)
 
 from torch_lrn_bn import conversion_report
 
@@ -35,35 +33,6 @@ def test_well_known_families(make, patterns, layout):
     assert len(report.converted) == len(report.layers)
     assert [layer.fused for layer in report.layers if layer.fused] == patterns
     assert_same(original, converted, x)
-
-
-class Block(nn.Module):
-    def __init__(self, code):
-        super().__init__()
-        self.conv, self.bn, self.other = conv(), norm(), norm()
-        self.relu, self.relu_, self.skip = nn.ReLU(), nn.ReLU(inplace=True), nn.Identity()
-        self.shortcut = nn.Sequential(conv(), nn.LeakyReLU(inplace=True))
-        self.code = code
-
-    def forward(self, x):
-        return self.code(self, x)
-
-
-def statements(source):
-    """A forward whose source cannot be looked up, as in an interactive session."""
-    namespace = dict(globals())
-    exec("def code(m, x):\n " + source.replace("; ", "\n "), namespace)
-    return namespace["code"]
-
-
-class HalvedGradientReLU(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.relu()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return grad / 2
 
 
 FUSED = {

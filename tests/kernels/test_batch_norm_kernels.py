@@ -11,77 +11,8 @@ from kernel_cases import (
     randn,
     random_shape,
     scramble,
-    statistics_dtype,
 )
-
-EPSILON = 1e-2
-
-
-def check_forward(x, dim, scale, offset, given, side, activation):
-    """Returns y and the reserves. `given` is inference's mean and variance, or two Nones."""
-    training, code = given[0] is None, reference.ACTIVATION_CODES[activation]
-    y, *statistics = ops.fused_batch_norm(
-        x, scale, offset, *given, EPSILON, dim, training, 1.0, side, code
-    )
-    assert y.dtype == x.dtype
-    assert y.stride() == torch.empty_like(x).stride()
-    assert {tensor.dtype for tensor in statistics} == {statistics_dtype(x.dtype)}
-
-    mean, variance = reference.moments(x, dim) if training else (t.cpu().double() for t in given)
-    count = x.numel() // x.size(dim)
-    unbiased = variance * count / max(count - 1, 1) if training else variance
-    spread = mean.abs() + variance.sqrt()
-    for actual, expected, magnitude in zip(
-        statistics, (mean, unbiased, mean, variance), (spread, unbiased) * 2, strict=True
-    ):
-        assert_matches(actual, expected, magnitude)
-
-    reserves = statistics[2:]
-    z = reference.batch_norm(x, scale, offset, *reserves, EPSILON, dim, side)
-    assert_matches(y, reference.activate(z, activation), z.abs().max() + offset.abs().max().item())
-    return y, reserves
-
-
-def check_backward(dy, x, dim, scale, offset, reserves, training, side, activation, y):
-    code = reference.ACTIVATION_CODES[activation]
-    common = (dy, x, scale, *reserves, EPSILON, dim, training, offset, code)
-    masks_by_y = side is not None and activation is not None
-    if side is not None and not masks_by_y:
-        side = None
-    *grads, dz = ops._fused_batch_norm_grad(*common, y if masks_by_y else None, True)
-
-    # The mask comes from the kernel's own forward pass, as a z at the edge may round either way.
-    if not masks_by_y:
-        wide = x.to(statistics_dtype(x.dtype))
-        widened = (t.to(wide.dtype) for t in (scale, offset))
-        y = ops.fused_batch_norm(wide, *widened, *reserves, EPSILON, dim, False)[0]
-    passes = (y > 0) & (y < (6 if activation == "relu6" else torch.inf))
-    masked = dy if activation is None else torch.where(passes, dy, 0)
-    if masks_by_y:
-        assert torch.equal(dz, masked)
-    else:
-        assert all(map(torch.equal, grads, ops.fused_batch_norm_grad(*common)))
-
-    expected = reference.batch_norm_grad(masked, x, scale, *reserves, EPSILON, dim, training)
-    gain = scale.cpu().double().abs() / (reserves[1].cpu().double() + EPSILON).sqrt()
-    largest, count = dy.abs().max().item(), x.numel() // x.size(dim)
-    assert grads[0].stride() == torch.empty_like(x).stride()
-    assert [grad.dtype for grad in grads] == [x.dtype, scale.dtype, offset.dtype]
-    assert_matches(grads[0], expected[0], largest * gain.max())
-    for actual, sums in zip(grads[1:], expected[1:], strict=True):
-        assert_matches(actual, sums, largest * count**0.5 + sums.abs())
-    if not training:
-        frozen = ops._fused_batch_norm_grad(*common, y if masks_by_y else None, False)
-        assert torch.equal(frozen[0], grads[0])
-        assert torch.equal(frozen[3], dz)
-
-
-def check_step(x, dy, dim, scale, offset, given=(None, None), side=None, activation=None):
-    inputs = [t for t in (x, dy, scale, offset, *given, side) if t is not None]
-    originals = [t.clone() for t in inputs]
-    y, reserves = check_forward(x, dim, scale, offset, given, side, activation)
-    check_backward(dy, x, dim, scale, offset, reserves, given[0] is None, side, activation, y)
-    assert all(map(torch.equal, inputs, originals))
+from kernel_checks import check_step
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)

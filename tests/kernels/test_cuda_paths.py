@@ -4,8 +4,7 @@ import pytest
 import reference
 import torch
 from kernel_cases import FLOAT_DTYPES, assert_matches, ops, randn, statistics_dtype
-from test_batch_norm_kernels import check_step
-from test_lrn_kernels import check_lrn
+from kernel_checks import check_lrn, check_step
 
 pytestmark = pytest.mark.parametrize(
     "device",

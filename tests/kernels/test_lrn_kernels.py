@@ -5,18 +5,7 @@ import pytest
 import reference
 import torch
 from kernel_cases import FLOAT_DTYPES, LAYOUTS, assert_matches, ops, randn, random_shape, scramble
-
-
-def check_lrn(x, dy, *settings):
-    y = ops.lrn(x, *settings)
-    assert y.dtype == x.dtype
-    assert y.stride() == torch.empty_like(x).stride()
-    expected = reference.lrn(x, *settings)
-    assert_matches(y, expected, expected.abs())
-    for given in (y, None):
-        dx = ops.lrn_grad(dy, x, given, *settings)
-        assert dx.stride() == y.stride()
-        assert_matches(dx, reference.lrn_grad(dy, x, given, *settings))
+from kernel_checks import check_lrn
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
