@@ -7,11 +7,11 @@ from typing import TypeVar
 from torch import nn
 
 from .._compat import children_of, missing_for_fusion
-from .._fusion import CanWait, drop_format_1_plan
-from .._fusion.plan import Plan
 from ..nn._handled import Handled
+from ..nn._norm import NormLayer
 from . import layers
 from .analysis import analyze
+from .plan import Plan, drop_format_1_plan
 from .report import ConversionReport, LayerReport, conversion_report
 
 __all__ = ["ConversionReport", "LayerReport", "conversion_report", "convert", "revert"]
@@ -49,9 +49,9 @@ def convert(model: _Model, *, fuse: bool = True, min_elements: int | None = None
     analysis = analyze(model) if fuse else None
     _drop_plans(model)
     for module in model.modules():
-        if analysis is not None and isinstance(module, CanWait):
-            module._plan = Plan(min_elements, min_elements)
-            module._plan.set_sites(analysis.plan(module))
+        if analysis is not None and isinstance(module, NormLayer):
+            module._plan = plan = Plan(min_elements, min_elements)
+            plan.set_sites(analysis.plan(module))
         elif isinstance(module, Handled):
             module._fuses_own_activation = False
     return model
@@ -70,7 +70,7 @@ def _checked_size(min_elements: object) -> int | None:
 def _drop_plans(model: nn.Module) -> None:
     for module in model.modules():
         drop_format_1_plan(module)
-        if isinstance(module, CanWait):
+        if isinstance(module, NormLayer):
             vars(module).pop("_plan", None)
             vars(module).pop("_fuses_own_activation", None)
 

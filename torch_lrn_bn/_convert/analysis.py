@@ -8,11 +8,10 @@ from typing import Any
 from torch import fx, nn
 from torch.fx.proxy import TraceError
 
-from .._compat import before_next_call, children_of
-from .._fusion import CanWait
-from .._fusion.sites import Site, kind
+from .._compat import children_of
 from .._patterns import Chain, find_chain, is_torchs, nodes_between, writes_in_place
 from .shared_state import WouldDisturb
+from .sites import Site, kind
 from .stand_in import quiet_and_alone
 from .tracing import Trace, can_wait, is_builtin, is_traceable, trace_paths
 
@@ -37,6 +36,9 @@ class Analysis:
     def plan(self, layer: nn.Module) -> tuple[Site, ...]:
         return tuple(dict.fromkeys(site for site, _, _ in self.sites.get(layer, ())))
 
+    def is_returned(self, layer: nn.Module) -> bool:
+        return isinstance(self.refusals.get(layer), _Returned)
+
 
 def analyze(model: nn.Module, is_running: bool = False) -> Analysis:
     """While the model `is_running`, this leaves out each forward that could disturb it."""
@@ -51,19 +53,6 @@ def analyze(model: nn.Module, is_running: bool = False) -> Analysis:
                 except WouldDisturb:
                     analysis.is_partial = True
     return analysis
-
-
-def finish_open_plans(model: nn.Module, is_running: bool = True) -> None:
-    """A plan stays open if some larger model may yet apply an activation to what this returns."""
-    analysis = analyze(model, is_running)
-    for layer in model.modules():
-        if isinstance(layer, CanWait) and (plan := layer._plan) and plan.is_open:
-            sites = tuple(dict.fromkeys(plan.sites + analysis.plan(layer)))
-            is_returned = isinstance(analysis.refusals.get(layer), _Returned)
-            plan.set_sites(sites, is_open=is_returned or analysis.is_partial)
-            plan.is_put_off = analysis.is_partial
-    if analysis.is_partial:
-        before_next_call(model, lambda: finish_open_plans(model, is_running=False))
 
 
 def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from torch.fx.proxy import TraceError
 
-from .._fusion.sites import Path
 from .generators import ScratchGenerators
+from .sites import Path
 
 # A variable, or None for a global, and the attributes that are read from it.
 Read = tuple[str | None, Path]

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from .._fusion import CanWait, has_format_1_plan
-from .._fusion.sites import site_obstacle
 from ..nn._handled import Handled
+from ..nn._norm import NormLayer
 from . import layers
 from .analysis import Analysis, analyze
+from .plan import has_format_1_plan, plan_of
+from .sites import site_obstacle
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _describe(name: str, layer: nn.Module, analysis: Analysis) -> LayerReport:
     converted, reason = layers.is_ours(layer), layers.obstacle(layer)
     if reason or not converted:
         return LayerReport(name, converted, None, reason or "convert() has not seen it")
-    if not isinstance(layer, CanWait):
+    if not isinstance(layer, NormLayer):
         return LayerReport(name, True, None, None)
     if activation := getattr(layer, "activation", None):
         return LayerReport(name, True, activation, None)
@@ -90,7 +91,7 @@ def _describe(name: str, layer: nn.Module, analysis: Analysis) -> LayerReport:
         return LayerReport(name, True, step.name, None)
     patterns, reason = set(), str(analysis.refusals.get(layer, "no traced forward calls it"))
     for site, owner, pattern in analysis.sites.get(layer, ()):
-        is_planned = layer._plan is not None and (layer._plan.is_open or site in layer._plan.sites)
+        is_planned = (plan := plan_of(layer)) is not None and (plan.is_open or site in plan.sites)
         if not (is_planned or has_format_1_plan(owner)):
             reason = "convert(model, fuse=True) would fuse it"
         elif obstacle := site_obstacle(owner, site):

@@ -52,3 +52,6 @@ def convert_sync_batchnorm(model: _Model, process_group: Any = None) -> _Model:
             layers.change_class(layer, cls or SyncBatchNorm)
         layer.process_group = process_group
     return model
+
+
+SyncBatchNorm._convert_model = staticmethod(convert_sync_batchnorm)

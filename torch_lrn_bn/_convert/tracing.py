@@ -17,12 +17,12 @@ from torch import Tensor, fx, nn
 from torch.fx.proxy import Attribute, GraphAppendingTracer, TraceError
 
 from .. import _compat
-from .._fusion import CanWait
-from .._fusion.placeholder import autograd_state
-from .._fusion.sites import BranchGuard, Path, branch_key, current_stack
 from .._patterns import IN_PLACE_OPERATORS, step_of
+from ..nn._norm import NormLayer
 from .branches import Branch, Read, is_users, watch
+from .placeholder import autograd_state
 from .shared_state import WouldDisturb, reaches_shared_state
+from .sites import BranchGuard, Path, branch_key, current_stack
 from .stand_in import SharedContainers, StandIns
 
 _MOST_PATHS = 64
@@ -51,7 +51,7 @@ def is_traceable(module: nn.Module) -> bool:
 
 
 def can_wait(module: nn.Module) -> bool:
-    plain = isinstance(module, CanWait) and getattr(module, "activation", None) is None
+    plain = isinstance(module, NormLayer) and getattr(module, "activation", None) is None
     return plain and is_builtin(module)
 
 
@@ -261,7 +261,7 @@ class Trace(GraphAppendingTracer):
         try:
             if can_wait(module) and len(args) + len(kwargs) == 1:
                 return module._then(self._record_layer(module, *args, *kwargs.values()))
-            if not isinstance(module, CanWait) and self._looks_inside(module):
+            if not isinstance(module, NormLayer) and self._looks_inside(module):
                 return module.forward(*args, **kwargs)
             proxy = self.create_proxy("call_module", "module", args, kwargs)
             proxy.node.meta["module"] = module

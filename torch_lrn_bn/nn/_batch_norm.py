@@ -85,7 +85,7 @@ class FusedBatchNorm(BatchNormBase):
             return y
         if isinstance(x, Proxy) and (node := record_as_leaf(self, x, side_input)) is not None:
             return node
-        return self._run_or_wait(self._call(x, side_input, code, self.negative_slope))
+        return self._run(self._call(x, side_input, code, self.negative_slope))
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
@@ -108,7 +108,7 @@ class DropInBatchNorm(BatchNormBase):
             return node
         if self._runs_as_torchs(input):
             return self._torchs_forward(input)
-        return self._run_or_wait(self._call(laid_out_as_by_torch(input)))
+        return self._run(self._call(laid_out_as_by_torch(input)))
 
     def _runs_as_torchs(self, x: Tensor) -> bool:
         if not isinstance(x, Tensor):

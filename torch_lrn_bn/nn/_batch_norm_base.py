@@ -13,13 +13,13 @@ from .. import _compat
 from .._activations import DEFAULT_SLOPE, NO_ACTIVATION
 from .._arguments import channel_dim_of, has_torchs_layout, promote_under_autocast
 from .._compat import buffers_of, is_watched, parameters_of
-from .._fusion import CanWait
 from .._ops.batch_norm.arguments import UNTRACKED, Settings, Tracking
 from .._ops.batch_norm.layer import LayerCall, record
 from .._ops.batch_norm.op import masks_by_y
 from .._ops.batch_norm.sync import Peers
 from .._ops.dispatch import call_native, is_plain_eager, ops
 from ._fx import record_as_leaf, refuse_scripting
+from ._norm import NormLayer
 
 _Self = TypeVar("_Self", bound="BatchNormBase")
 _STATISTICS = ("running_mean", "running_var")
@@ -36,7 +36,7 @@ def is_leaving_training(training: bool) -> bool:
     return _compat.is_exporting() or _compat.is_jit_tracing()
 
 
-class BatchNormBase(CanWait, _compat.NormBase):
+class BatchNormBase(NormLayer, _compat.NormBase):
     """It is not a `_BatchNorm`, because torch's `convert_sync_batchnorm` replaces each of those.
 
     Its settings have defaults on the class, so a layer pickled before one existed still loads.
@@ -54,7 +54,7 @@ class BatchNormBase(CanWait, _compat.NormBase):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy) and (node := record_as_leaf(self, input)) is not None:
             return node
-        return self._run_or_wait(self._call(input))
+        return self._run(self._call(input))
 
     def _short_cut(
         self,
@@ -63,7 +63,7 @@ class BatchNormBase(CanWait, _compat.NormBase):
         activation: int = NO_ACTIVATION,
         negative_slope: float = DEFAULT_SLOPE,
     ) -> Tensor | None:
-        """What `_call` and `_run_or_wait` come to in plain training and inference; else None.
+        """What `_call` and `_run` come to in plain training and inference; else None.
 
         Between other layers Python runs from cold caches, so each call saved here shows.
         """

@@ -14,13 +14,13 @@ from torch.fx import Proxy
 from .. import _compat
 from .._activations import DEFAULT_SLOPE, NO_ACTIVATION
 from .._arguments import laid_out_as_by_torch, plainly_contiguous
-from .._fusion import CanWait
 from .._ops.batch_norm import layer as batch_norm
 from .._ops.batch_norm.arguments import Settings, Tracking
 from .._patterns import Step, step_of_module
 from ._batch_norm import DropInBatchNorm
 from ._batch_norm_base import is_leaving_training
 from ._fx import record_as_leaf, refuse_scripting
+from ._norm import NormLayer
 from ._sync_batch_norm import SyncBatchNorm
 
 
@@ -89,7 +89,7 @@ def register_handler(layer_class: type[nn.Module] | str, handler: Handler) -> No
     _HANDLERS[layer_class] = handler
 
 
-class Handled(CanWait):
+class Handled(NormLayer):
     _original_class: Any
     _handler: Handler
     _fuses_own_activation = True
@@ -103,8 +103,8 @@ class Handled(CanWait):
             return self._original_forward(x)
         if (step := self._own_activation()) is not None:
             call = batch_norm.with_tail(call, None, step, self._original_keeps_input)
-            return self._run_or_wait(call)
-        return self._then(self._run_or_wait(call))
+            return self._run(call)
+        return self._then(self._run(call))
 
     def _call_or_none(self, x: Tensor) -> batch_norm.LayerCall | None:
         raise NotImplementedError

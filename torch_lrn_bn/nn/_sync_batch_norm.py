@@ -1,7 +1,7 @@
 """Batch norm over the batches of several processes."""
 
-import pkgutil
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,6 +30,8 @@ class SyncBatchNorm(FusedBatchNorm, DropInBatchNorm, torch.nn.SyncBatchNorm):
 
     The other arguments and the shapes are those of `FusedBatchNorm`.
     """
+
+    _convert_model: ClassVar[Callable[[Any, Any], Any]]  # set where whole models are converted
 
     def __init__(
         self,
@@ -65,7 +67,7 @@ class SyncBatchNorm(FusedBatchNorm, DropInBatchNorm, torch.nn.SyncBatchNorm):
     @classmethod
     def convert_sync_batchnorm(cls, module: _Model, process_group: Any = None) -> _Model:
         """The same as `torch_lrn_bn.convert_sync_batchnorm`."""
-        return pkgutil.resolve_name("torch_lrn_bn:convert_sync_batchnorm")(module, process_group)
+        return cls._convert_model(module, process_group)
 
     def _is_plain(self) -> bool:
         """Whether it does no more than torch's layer."""

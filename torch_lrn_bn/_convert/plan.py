@@ -1,0 +1,158 @@
+"""What `convert` leaves on a layer, to fuse it while the model's own forward runs.
+
+A plan holds the sites from which the layer is sure to be followed by an activation. Called from
+one, the layer has its side effects at once, and returns a placeholder for the pure arithmetic that
+is left. No layer holds the activation and no code is rewritten, so without the plan the model is
+merely unfused. Nothing outlives a call, so nothing can be left half done.
+"""
+
+import math
+import sys
+import weakref
+from collections import OrderedDict
+
+from torch import Tensor, nn
+
+from .. import _compat
+from .._ops.batch_norm import layer as batch_norm
+from .._ops.dispatch import is_plain_eager
+from ..nn._norm import NormLayer
+from . import analysis
+from .placeholder import wait_for_activation
+from .sites import Site, current_stack, kind, meets_another_norm, running_site, site_obstacle
+
+_FORMAT_1_HOOK_ID = -0x4C524E
+# Waiting costs more than it saves on fewer elements than these. docs/performance.md has the method.
+_FEWEST_IN_TRAINING = 1 << 17
+_FEWEST_IN_INFERENCE = 1 << 21
+
+# A checkpoint's second run must save what its first did, whatever has changed since.
+_first_runs: weakref.WeakKeyDictionary[nn.Module, dict[Site, bool]] = weakref.WeakKeyDictionary()
+
+
+class Plan:
+    """The sites at which a layer waits, and from how many elements on; None is the default.
+
+    Sites hold line numbers, so a pickle gets only the sizes. A loaded plan is *open*: it gets its
+    sites when the layer is next called, from the code as it is then.
+    """
+
+    def __init__(self, training: int | None, inference: int | None) -> None:
+        self.sizes = {"training": training, "inference": inference}
+        self.tried: set[object] = set()  # the callers that have left it open
+        self.set_sites((), is_open=True)
+
+    def set_sites(self, sites: tuple[Site, ...], is_open: bool = False) -> None:
+        self.sites, self.is_open = sites, is_open
+        self.is_put_off = False  # until the model's next call
+        self.fewest_in_training = self._fewest("training", _FEWEST_IN_TRAINING)
+        self.fewest_in_inference = self._fewest("inference", _FEWEST_IN_INFERENCE)
+
+    def _fewest(self, mode: str, default: int) -> float:
+        if not (self.sites or self.is_open):
+            return math.inf
+        return default if (size := self.sizes[mode]) is None else size
+
+    def run(self, layer: NormLayer, call: batch_norm.LayerCall) -> Tensor:
+        if _is_worth_waiting(self, call) and _may_wait(layer, self, call):
+            return wait_for_activation(call, layer._original_keeps_input)
+        return batch_norm.run(call)
+
+    @classmethod
+    def of_earlier_format(cls) -> "Plan":
+        """Formats 1 and 2 always waited in training."""
+        return cls(0, None)
+
+    def __deepcopy__(self, memo: object) -> "Plan":
+        plan = Plan(**self.sizes)
+        plan.set_sites(self.sites, self.is_open)
+        return plan
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return OrderedDict, (), None, None, iter(self.sizes.items())  # which weights_only loads
+
+
+def plan_of(layer: nn.Module) -> Plan | None:
+    return layer._plan if isinstance(layer, NormLayer) and isinstance(layer._plan, Plan) else None
+
+
+def _restore_plan(layer: NormLayer) -> None:
+    if vars(layer).pop("_fusion_plan", None):  # format 2
+        layer._plan = Plan.of_earlier_format()
+    elif isinstance(sizes := vars(layer).get("_plan"), dict):
+        layer._plan = Plan(**sizes)
+
+
+def _finish_plans_in(model: nn.Module, is_running: bool = True) -> None:
+    """A plan stays open if some larger model may yet apply an activation to what this returns."""
+    found = analysis.analyze(model, is_running)
+    for layer in model.modules():
+        if (plan := plan_of(layer)) and plan.is_open:
+            sites = tuple(dict.fromkeys(plan.sites + found.plan(layer)))
+            plan.set_sites(sites, is_open=found.is_returned(layer) or found.is_partial)
+            plan.is_put_off = found.is_partial
+    if found.is_partial:
+        _compat.before_next_call(model, lambda: _finish_plans_in(model, is_running=False))
+
+
+def _is_worth_waiting(plan: Plan, call: batch_norm.LayerCall) -> bool:
+    if not isinstance(call.x, Tensor) or call.side_input is not None or call.settings.activation:
+        return False
+    if type(elements := call.x.numel()) is not int:  # a tracer's, and to compare it would fix it
+        return False
+    is_training = call.of_batch or batch_norm.records_gradient(call)
+    return elements >= (plan.fewest_in_training if is_training else plan.fewest_in_inference)
+
+
+def _finish_open_plans(layer: NormLayer, plan: Plan) -> None:
+    """For the outermost running module that holds the layer."""
+    _, frames = current_stack(sys.maxsize)
+    callers = [frame.f_locals["self"] for frame in reversed(frames)]
+    if (key := tuple(map(kind, callers))) in plan.tried:
+        return
+    for model in callers:
+        if any(module is layer for module in model.modules()):
+            _finish_plans_in(model)
+            break
+    plan.tried.add(key)  # only now, so that another thread waits for the sites too
+
+
+def _may_wait(layer: NormLayer, plan: Plan, call: batch_norm.LayerCall) -> bool:
+    if not (_compat.CAN_FUSE and is_plain_eager((call.scale,)) and _is_ordinary(call.x)):
+        return False
+    if _compat.is_between_compiled_graphs() or not batch_norm.has_fixed_statistics(call):
+        return False
+    if plan.is_open and not (plan.is_put_off or _compat.is_in_backward()):
+        _finish_open_plans(layer, plan)
+    site, owner = running_site(layer, plan.sites)
+    if site is None:
+        return False
+    # Every rank must gather in one order, forwards and backwards, even if only some of them fuse.
+    if call.peers is not None and meets_another_norm(site):
+        return False
+    waits = not _compat.has_global_hooks() and any(
+        other[:3] == site[:3] and site_obstacle(owner, other) is None for other in plan.sites
+    )
+    if _compat.saved_tensor_hooks() is None:
+        return waits
+    decisions = _first_runs.setdefault(layer, {})
+    if not _compat.is_in_backward():
+        decisions[site] = waits
+    return decisions.get(site, waits and not plan.tried)  # it may have been open at the first run
+
+
+def _is_ordinary(x: Tensor) -> bool:
+    """A subclass may ride along, but not one that has ops of its own."""
+    return type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ and not x.is_nested
+
+
+def drop_format_1_plan(owner: nn.Module) -> bool:
+    """Format 1 kept a module's plan in two hooks. Returns whether it had them."""
+    return _compat.remove_forward_hooks(owner, _FORMAT_1_HOOK_ID) is not None
+
+
+def has_format_1_plan(owner: nn.Module) -> bool:
+    return _compat.has_forward_hook(owner, _FORMAT_1_HOOK_ID)
+
+
+NormLayer._after_loading.append(_restore_plan)

@@ -1,0 +1,40 @@
+"""What every batch, group and instance norm layer shares."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from .._ops.batch_norm import layer as batch_norm
+
+
+class Runner(Protocol):
+    """Takes over a layer's eager calls on inputs of at least so many elements."""
+
+    fewest_in_training: float
+    fewest_in_inference: float
+
+    def run(self, layer: "NormLayer", call: batch_norm.LayerCall) -> Tensor: ...
+
+
+class NormLayer(nn.Module):
+    _plan: Runner | None = None
+    _after_loading: ClassVar[list[Callable[["NormLayer"], None]]] = []
+    _original_keeps_input = True  # for backward, so that the model cannot be overwriting it
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for restore in self._after_loading:
+            restore(self)
+
+    def _then(self, y: Any) -> Any:
+        """What the layer's forward does with the normalised value."""
+        return y
+
+    def _run(self, call: batch_norm.LayerCall) -> Tensor:
+        if is_dynamo_compiling():
+            from .._ops.batch_norm.in_dynamo import run_in_graph
+
+            return run_in_graph(*batch_norm.as_plain_tuples(call))
+        return batch_norm.run(call) if self._plan is None else self._plan.run(self, call)
