@@ -6,7 +6,7 @@ PyTorch models and default to NCHW.
 
 from . import _cuda_library, _memory_access, nn  # noqa: F401  (the first two set up kernels)
 from ._backend_report import backend_report
-from ._convert import ConversionReport, LayerReport, conversion_report, convert, revert
+from ._convert import conversion_report, convert, revert
 from ._convert.synchronize import convert_sync_batchnorm
 from ._functional import (
     FusedBatchNormGradResult,
@@ -24,6 +24,7 @@ from ._ops import decompositions
 from ._ops.batch_norm import FusedBatchNormFunction
 from ._ops.lrn import LRNFunction
 from ._ops.relu import ReluFunction
+from ._report import ConversionReport, LayerReport
 from .nn._handled import Handler, register_handler
 
 __version__ = "0.1.0"
@@ -59,3 +60,4 @@ __all__ = [
 
 # Pickles record a class's module, and the private ones may be renamed.
 FusedBatchNormResult.__module__ = FusedBatchNormGradResult.__module__ = __name__
+ConversionReport.__module__ = LayerReport.__module__ = __name__

@@ -4,7 +4,7 @@ import re
 
 from torch import fx
 
-from ._convert.report import ConversionReport, LayerReport
+from ._report import ConversionReport, LayerReport
 
 _layers: list[LayerReport] = []
 

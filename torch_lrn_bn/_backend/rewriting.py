@@ -12,7 +12,6 @@ from .._activations import ACTIVATIONS, NO_ACTIVATION
 from .._arguments import has_torchs_layout, laid_out_as_by_torch, plainly_contiguous
 from .._backend_report import name_of
 from .._compat import checkpoint_context
-from .._convert.report import LayerReport
 from .._ops.batch_norm.arguments import Tracking
 from .._ops.batch_norm.layer import (
     LayerCall,
@@ -24,6 +23,7 @@ from .._ops.batch_norm.layer import (
 from .._ops.dispatch import ops
 from .._ops.lrn import call_lrn, options_of_torchs
 from .._patterns import Chain, find_chain, nodes_between
+from .._report import LayerReport
 from .accesses import Accesses
 from .norms import (
     Norm,

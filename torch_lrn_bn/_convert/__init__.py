@@ -12,9 +12,9 @@ from ..nn._norm import NormLayer
 from . import layers
 from .analysis import analyze
 from .plan import Plan, drop_format_1_plan
-from .report import ConversionReport, LayerReport, conversion_report
+from .report import conversion_report
 
-__all__ = ["ConversionReport", "LayerReport", "conversion_report", "convert", "revert"]
+__all__ = ["conversion_report", "convert", "revert"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
