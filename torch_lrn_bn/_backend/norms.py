@@ -1,4 +1,4 @@
-"""Recognises the batch norms in Dynamo's graph. Each becomes a `LayerCall` of nodes."""
+"""Recognises the batch norms in Dynamo's graph. Each becomes a `NormCall` of nodes."""
 
 import inspect
 import operator
@@ -10,10 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from .._activations import DEFAULT_SLOPE, NO_ACTIVATION
 from .._cuda_library import has_cuda_kernels
-from .._ops.batch_norm.arguments import Settings, Tracking
-from .._ops.batch_norm.layer import LayerCall, from_plain_tuples, run_in_graph
+from .._ops.batch_norm import BatchNorm
+from .._ops.in_graph import from_plain_tuples, run_in_graph
+from .._ops.norm.kind import NormCall
+from .._ops.norm.running_stats import Tracking
+from .._ops.norm.tail import NO_TAIL
 from .._patterns import function_of, step_of
 from .values import are_equal, is_finite, tensor_of, value_of
 
@@ -22,7 +24,7 @@ _PRODUCTS = (operator.mul, torch.mul, Tensor.mul)
 
 
 class Norm(NamedTuple):
-    call: LayerCall
+    call: NormCall
     product: fx.Node | None = None  # of frozen arithmetic, whose vectors still have x's rank
 
 
@@ -68,11 +70,9 @@ def _torchs(node: fx.Node) -> Norm | str:
         or not (is_finite(a["eps"]) and is_finite(a["momentum"]))
     ):
         return "its arguments are unusual"
-    settings = Settings(a["eps"], 1, NO_ACTIVATION, DEFAULT_SLOPE)
     tracking = Tracking(mean, variance, None, a["momentum"], guarded=False)
-    return Norm(
-        LayerCall(a["input"], a["weight"], a["bias"], None, settings, a["training"], tracking)
-    )
+    norm = BatchNorm(a["eps"], 1, a["training"], tracking)
+    return Norm(NormCall(a["input"], a["weight"], a["bias"], norm, NO_TAIL))
 
 
 def _unusual_vectors(arguments: dict[str, Any], x: Tensor) -> str | None:
@@ -97,8 +97,8 @@ def state_of(node: fx.Node) -> Sequence[object] | None:
     return moved_state(norm.call) if isinstance(norm, Norm) else None
 
 
-def moved_state(call: LayerCall) -> Sequence[object]:
-    return call.tracking[:3] if call.of_batch else ()
+def moved_state(call: NormCall) -> Sequence[object]:
+    return call.norm.tracking[:3] if call.norm.of_input else ()
 
 
 def counting_before(node: fx.Node) -> fx.Node | None:
@@ -149,8 +149,7 @@ def _frozen(add: fx.Node) -> Norm | None:
                 and _is_fixed_vector(scale, result)
                 and _is_fixed_vector(offset, result)
             ):
-                settings = Settings(0.0, 1, NO_ACTIVATION, DEFAULT_SLOPE)
-                return Norm(LayerCall(x, scale, offset, None, settings, False, Tracking()), product)
+                return Norm(NormCall(x, scale, offset, BatchNorm(0.0, 1, False), NO_TAIL), product)
     return None
 
 

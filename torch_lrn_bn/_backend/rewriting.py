@@ -12,16 +12,14 @@ from .._activations import ACTIVATIONS, NO_ACTIVATION
 from .._arguments import has_torchs_layout, laid_out_as_by_torch, plainly_contiguous
 from .._backend_report import name_of
 from .._compat import checkpoint_context
-from .._ops.batch_norm.arguments import Tracking
-from .._ops.batch_norm.layer import (
-    LayerCall,
-    as_plain_tuples,
-    keeps_output,
-    needs_gradient,
-    run_in_graph,
-)
 from .._ops.dispatch import ops
+from .._ops.in_graph import as_plain_tuples, from_plain_tuples, run_in_graph
 from .._ops.lrn import call_lrn, options_of_torchs
+from .._ops.norm.call import needs_gradient
+from .._ops.norm.kind import NormCall
+from .._ops.norm.model_tail import tail_of
+from .._ops.norm.running_stats import Tracking
+from .._ops.norm.tail import backward_keeps
 from .._patterns import Chain, find_chain, nodes_between
 from .._report import LayerReport
 from .accesses import Accesses
@@ -110,13 +108,13 @@ class Rewriter:
     def _replace_batch_norm(self, node: fx.Node, norm: Norm) -> tuple[bool, str | None, str | None]:
         """Returns whether it runs on the kernels, with what it is fused, and else why not."""
         call = norm.call
-        if call.settings.activation != NO_ACTIVATION:
-            add = "" if call.side_input is None else "add + "
-            return True, f"{add}{ACTIVATIONS[call.settings.activation].name}", None
-        if self.for_inductor and not call.of_batch and node.target is not run_in_graph:
+        if call.tail.activation != NO_ACTIVATION:
+            add = "" if call.tail.side_input is None else "add + "
+            return True, f"{add}{ACTIVATIONS[call.tail.activation].name}", None
+        if self.for_inductor and not call.norm.of_input and node.target is not run_in_graph:
             return False, None, _LEFT_TO_INDUCTOR
         keeps_statistics = node.target is F.batch_norm and value_of(node).requires_grad
-        read = call.tracking[:2] if keeps_statistics and not call.of_batch else ()
+        read = call.norm.tracking[:2] if keeps_statistics and not call.norm.of_input else ()
         if not all(map(self.accesses.is_only_read, read)):
             return False, None, "its statistics may change before backward reads them"
         if self.has_policy and _counts_each_run(call):
@@ -125,9 +123,8 @@ class Rewriter:
         if reason := self.accesses.obstacle_to_moving(first, node, (call.x, call.scale), ()):
             return False, None, reason
         if not self.for_inductor and (counting := counting_before(node)) is not None:
-            call = call._replace(
-                tracking=call.tracking._replace(batches=counting.all_input_nodes[0])
-            )
+            tracking = call.norm.tracking._replace(batches=counting.all_input_nodes[0])
+            call = _tracked(call, tracking)
             norm = norm._replace(call=call)
             self.graph.erase_node(counting)
         chain = find_chain(node, partial(self._objection, call), step_in_graph)
@@ -138,7 +135,7 @@ class Rewriter:
         self._replace([first, *chain.nodes] if norm.product else chain.nodes, new)
         return True, str(chain) or None, None if chain.activation else chain.reason
 
-    def _objection(self, call: LayerCall, chain: Chain, node: fx.Node) -> str | None:
+    def _objection(self, call: NormCall, chain: Chain, node: fx.Node) -> str | None:
         step = step_in_graph(node)
         assert step is not None
         if step.name == "add":
@@ -152,11 +149,11 @@ class Rewriter:
             return "its activation's slope is computed in the graph"
         return None
 
-    def _objection_to_add(self, call: LayerCall, chain: Chain, node: fx.Node) -> str | None:
+    def _objection_to_add(self, call: NormCall, chain: Chain, node: fx.Node) -> str | None:
         first = chain.nodes[0]
         norm, result = value_of(first), tensor_of(node)
         side = tensor_of(next(arg for arg in node.args if arg not in chain.names))
-        if call.side_input is not None:
+        if call.tail.side_input is not None:
             return "it is given a side input already"
         if side is None or result is None or (side.dtype, side.device) != (norm.dtype, norm.device):
             return "what is added to it has another type"
@@ -171,39 +168,33 @@ class Rewriter:
         is_trained = any(map(_is_trained, (call.x, call.scale, call.offset)))
         if self.runs_again and _counts_each_run(call) and not is_trained:
             return "a checkpoint might run it again only because of the add"
-        if call.peers and any(map(_synchronises, nodes_between(first, node))):
+        if call.norm.peers and any(map(_synchronises, nodes_between(first, node))):
             return "another layer synchronises before the add"
-        reads = (call.x, call.scale, call.offset, *call.tracking[:2])
+        reads = (call.x, call.scale, call.offset, *call.norm.tracking[:2])
         return self.accesses.obstacle_to_moving(first, node, reads, moved_state(call))
 
-    def _fused_call(self, norm: Norm, chain: Chain) -> LayerCall:
+    def _fused_call(self, norm: Norm, chain: Chain) -> NormCall:
         call, node = norm.call, chain.nodes[0]
-        if step := chain.activation:
-            slope: Any = symbolic_slope(chain.nodes[-1])
-            if slope is not None and slope > (chain.add or node):
+        tail = tail_of(chain.side_input or call.tail.side_input, chain.activation)
+        slope: Any = chain.activation and symbolic_slope(chain.nodes[-1])
+        if slope is not None:
+            if slope > (chain.add or node):
                 (chain.add or node).prepend(slope)
-            settings = call.settings._replace(
-                activation=step.activation, negative_slope=slope or step.negative_slope
-            )
-            call = call._replace(settings=settings)
-        side_input = chain.side_input or call.side_input
-        examples = call._replace(scale=value_of(call.scale), offset=value_of(call.offset))
-        call = call._replace(
-            side_input=side_input, masks_by_y=keeps_output(examples, side_input, step)
-        )
+            tail = tail._replace(negative_slope=slope)
+        call = call._replace(tail=tail)
         if value_of(chain.nodes[-1]).requires_grad:
             call = self._with_copies(call, norm, chain)
         if norm.product:
             x = self._input_like(call.x, value_of(node))
             scale, offset = (self._add_node(torch.flatten, v) for v in (call.scale, call.offset))
             zeros, ones = (self._add_node(f, scale) for f in (torch.zeros_like, torch.ones_like))
-            return call._replace(x=x, scale=scale, offset=offset, tracking=Tracking(zeros, ones))
+            return _tracked(call._replace(x=x, scale=scale, offset=offset), Tracking(zeros, ones))
         x = value_of(call.x)
         if node.target is F.batch_norm and (fits_both_layouts(x) or not has_torchs_layout(x)):
             return call._replace(x=self._add_node(laid_out_as_by_torch, call.x))
         return call
 
-    def _with_copies(self, call: LayerCall, norm: Norm, chain: Chain) -> LayerCall:
+    def _with_copies(self, call: NormCall, norm: Norm, chain: Chain) -> NormCall:
         """Backward gets copies of what the model's own ops did not keep, and it might overwrite."""
         position, operands = chain.add or chain.nodes[0], (call.x, call.scale, call.offset)
 
@@ -214,20 +205,26 @@ class Rewriter:
             new.meta["example_value"] = value_of(value)
             return new
 
-        x, scale, offset, side_input = *operands, call.side_input
-        recomputes = call.settings.activation != NO_ACTIVATION and not call.masks_by_y
-        if recomputes:
-            side_input = copy(side_input)
-        if recomputes and norm.product:
+        x, scale, offset, tail = *operands, call.tail
+        needs_x = call.norm.of_input or needs_gradient(value_of(scale), value_of(offset))
+        keeps_x, keeps_side, _ = backward_keeps(tail, needs_x)
+        if keeps_side:
+            tail = tail._replace(side_input=copy(tail.side_input))
+        if keeps_x and norm.product:
             x = copy(x)
         # A norm that needs no gradient itself keeps nothing.
         if chain.add and not any(map(_is_trained, operands)):
             scale = copy(scale, _copy_unless_kept, *operands)
-            if x is call.x and (recomputes or call.of_batch):
+            if x is call.x and keeps_x:
                 x = copy(x, _copy_unless_kept, *operands)
         if not (_is_trained(offset) and self.accesses.is_only_read(offset)):
             offset = copy(offset)
-        return call._replace(x=x, scale=scale, offset=offset, side_input=side_input)
+        return call._replace(x=x, scale=scale, offset=offset, tail=tail)
+
+
+def _tracked(call: NormCall, tracking: Tracking) -> NormCall:
+    norm: Any = call.norm
+    return call._replace(norm=norm._replace(tracking=tracking))
 
 
 def _is_trained(node: object) -> bool:
@@ -235,12 +232,16 @@ def _is_trained(node: object) -> bool:
     return (example := tensor_of(node)) is not None and example.requires_grad and example.is_leaf
 
 
-def _counts_each_run(call: LayerCall) -> bool:
-    return call.of_batch and call.tracking.mean is not None and not call.tracking.guarded
+def _counts_each_run(call: NormCall) -> bool:
+    return (
+        call.norm.of_input
+        and call.norm.tracking.mean is not None
+        and not call.norm.tracking.guarded
+    )
 
 
 def _synchronises(node: fx.Node) -> bool:
-    return node.target is run_in_graph and node.args[-1] is not None
+    return node.target is run_in_graph and from_plain_tuples(*node.args).norm.peers is not None
 
 
 def _copy_unless_kept(tensor: Tensor, x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:

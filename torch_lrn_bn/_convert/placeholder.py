@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from .. import _compat
-from .._ops.batch_norm import layer as batch_norm
+from .._ops.norm.call import finish
+from .._ops.norm.kind import NormCall
+from .._ops.norm.model_tail import tail_of, with_tail
 from .._patterns import METADATA, Step, classify
 
 _METADATA_READERS = {
@@ -44,8 +46,7 @@ def _unplanned(event: str) -> NoReturn:
 class _Promise(NamedTuple):
     """What a placeholder stands for: the call, and a side input once one has been added."""
 
-    call: batch_norm.LayerCall
-    statistics: batch_norm.Statistics
+    call: NormCall
     original_keeps_input: bool
     state: AutogradState
     versions: int
@@ -74,21 +75,18 @@ class _Promise(NamedTuple):
             _unplanned("An input of a batch norm or of its add was modified in place")
         call = self.call
         if step is not None or self.side_input is not None:
-            call = batch_norm.with_tail(call, self.side_input, step, self.original_keeps_input)
-        return batch_norm.normalize(call, self.statistics)
+            call = with_tail(call, tail_of(self.side_input, step), self.original_keeps_input)
+        return finish(call)
 
 
-def _versions(call: batch_norm.LayerCall) -> int:
+def _versions(call: NormCall) -> int:
     version_of = _compat.version_of
     return version_of(call.x) + version_of(call.scale) + version_of(call.offset)
 
 
-def wait_for_activation(call: batch_norm.LayerCall, original_keeps_input: bool) -> Tensor:
-    batch_norm.check_before_waiting(call)
-    statistics = batch_norm.take_statistics(call)
-    return _placeholder(
-        _Promise(call, statistics, original_keeps_input, autograd_state(), _versions(call))
-    )
+def wait_for_activation(call: NormCall, original_keeps_input: bool) -> Tensor:
+    call = NormCall(*call[:3], call.norm.started(call), call.tail)
+    return _placeholder(_Promise(call, original_keeps_input, autograd_state(), _versions(call)))
 
 
 def _placeholder(promise: _Promise) -> Tensor:

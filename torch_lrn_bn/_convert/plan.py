@@ -14,8 +14,9 @@ from collections import OrderedDict
 from torch import Tensor, nn
 
 from .. import _compat
-from .._ops.batch_norm import layer as batch_norm
 from .._ops.dispatch import is_plain_eager
+from .._ops.norm.call import has_fixed_statistics, records_gradient, run
+from .._ops.norm.kind import NormCall
 from ..nn._norm import NormLayer
 from . import analysis
 from .placeholder import wait_for_activation
@@ -53,10 +54,10 @@ class Plan:
             return math.inf
         return default if (size := self.sizes[mode]) is None else size
 
-    def run(self, layer: NormLayer, call: batch_norm.LayerCall) -> Tensor:
+    def run(self, layer: NormLayer, call: NormCall) -> Tensor:
         if _is_worth_waiting(self, call) and _may_wait(layer, self, call):
             return wait_for_activation(call, layer._original_keeps_input)
-        return batch_norm.run(call)
+        return run(call)
 
     @classmethod
     def of_earlier_format(cls) -> "Plan":
@@ -95,12 +96,12 @@ def _finish_plans_in(model: nn.Module, is_running: bool = True) -> None:
         _compat.before_next_call(model, lambda: _finish_plans_in(model, is_running=False))
 
 
-def _is_worth_waiting(plan: Plan, call: batch_norm.LayerCall) -> bool:
-    if not isinstance(call.x, Tensor) or call.side_input is not None or call.settings.activation:
+def _is_worth_waiting(plan: Plan, call: NormCall) -> bool:
+    if not isinstance(call.x, Tensor) or call.tail.side_input is not None or call.tail.activation:
         return False
     if type(elements := call.x.numel()) is not int:  # a tracer's, and to compare it would fix it
         return False
-    is_training = call.of_batch or batch_norm.records_gradient(call)
+    is_training = call.norm.of_input or records_gradient(call)
     return elements >= (plan.fewest_in_training if is_training else plan.fewest_in_inference)
 
 
@@ -117,10 +118,10 @@ def _finish_open_plans(layer: NormLayer, plan: Plan) -> None:
     plan.tried.add(key)  # only now, so that another thread waits for the sites too
 
 
-def _may_wait(layer: NormLayer, plan: Plan, call: batch_norm.LayerCall) -> bool:
+def _may_wait(layer: NormLayer, plan: Plan, call: NormCall) -> bool:
     if not (_compat.CAN_FUSE and is_plain_eager((call.scale,)) and _is_ordinary(call.x)):
         return False
-    if _compat.is_between_compiled_graphs() or not batch_norm.has_fixed_statistics(call):
+    if _compat.is_between_compiled_graphs() or not has_fixed_statistics(call.norm):
         return False
     if plan.is_open and not (plan.is_put_off or _compat.is_in_backward()):
         _finish_open_plans(layer, plan)
@@ -128,7 +129,7 @@ def _may_wait(layer: NormLayer, plan: Plan, call: batch_norm.LayerCall) -> bool:
     if site is None:
         return False
     # Every rank must gather in one order, forwards and backwards, even if only some of them fuse.
-    if call.peers is not None and meets_another_norm(site):
+    if call.norm.peers is not None and meets_another_norm(site):
         return False
     waits = not _compat.has_global_hooks() and any(
         other[:3] == site[:3] and site_obstacle(owner, other) is None for other in plan.sites

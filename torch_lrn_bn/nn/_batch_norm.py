@@ -12,6 +12,7 @@ from torch.fx import Proxy
 from .._activations import DEFAULT_SLOPE, activation_code
 from .._arguments import channel_dim_of, laid_out_as_by_torch
 from .._compat import is_exporting_to_onnx, record_running_module_as
+from .._ops.norm.tail import own_tail
 from .._ops.standard import cast
 from ._batch_norm_base import BatchNormBase, is_leaving_training
 from ._fx import record_as_leaf
@@ -80,12 +81,12 @@ class FusedBatchNorm(BatchNormBase):
 
     def forward(self, x: Tensor, side_input: Tensor | None = None) -> Tensor:
         """`activation(batch_norm(x) + side_input)`."""
-        code = activation_code(self.activation)
-        if (y := self._short_cut(x, side_input, code, self.negative_slope)) is not None:
+        tail = own_tail(side_input, None, activation_code(self.activation), self.negative_slope)
+        if (y := self._short_cut(x, tail)) is not None:
             return y
         if isinstance(x, Proxy) and (node := record_as_leaf(self, x, side_input)) is not None:
             return node
-        return self._run(self._call(x, side_input, code, self.negative_slope))
+        return self._run(self._call(x, tail))
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:

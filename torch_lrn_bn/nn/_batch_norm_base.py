@@ -10,21 +10,22 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from .. import _compat
-from .._activations import DEFAULT_SLOPE, NO_ACTIVATION
 from .._arguments import channel_dim_of, has_torchs_layout, promote_under_autocast
 from .._compat import buffers_of, is_watched, parameters_of
-from .._ops.batch_norm.arguments import UNTRACKED, Settings, Tracking
-from .._ops.batch_norm.layer import LayerCall, record
-from .._ops.batch_norm.op import masks_by_y
+from .._ops.batch_norm import BatchNorm
 from .._ops.batch_norm.sync import Peers
-from .._ops.dispatch import call_native, is_plain_eager, ops
+from .._ops.dispatch import is_plain_eager
+from .._ops.norm.call import record
+from .._ops.norm.kind import NormCall
+from .._ops.norm.running_stats import UNTRACKED, Tracking
+from .._ops.norm.tail import NO_TAIL, Tail
 from ._fx import record_as_leaf, refuse_scripting
 from ._norm import NormLayer
 
 _Self = TypeVar("_Self", bound="BatchNormBase")
 _STATISTICS = ("running_mean", "running_var")
 _NARROW = (torch.float16, torch.bfloat16)
-_output_op = _compat.without_frame(ops._fused_batch_norm_output.default)
+_new = tuple.__new__  # spares a named tuple's Python frame
 _get_parameters = itemgetter("weight", "bias")
 _get_buffers = itemgetter(*_STATISTICS, "num_batches_tracked")
 
@@ -56,13 +57,7 @@ class BatchNormBase(NormLayer, _compat.NormBase):
             return node
         return self._run(self._call(input))
 
-    def _short_cut(
-        self,
-        x: Tensor,
-        side_input: Tensor | None = None,
-        activation: int = NO_ACTIVATION,
-        negative_slope: float = DEFAULT_SLOPE,
-    ) -> Tensor | None:
+    def _short_cut(self, x: Tensor, tail: Tail = NO_TAIL) -> Tensor | None:
         """What `_call` and `_run` come to in plain training and inference; else None.
 
         Between other layers Python runs from cold caches, so each call saved here shows.
@@ -76,7 +71,8 @@ class BatchNormBase(NormLayer, _compat.NormBase):
             return None
         if weight is None or mean is None or variance is None or not self.eps > 0:
             return None
-        if is_watched((x, weight, bias, side_input)):
+        side_input, slopes, activation, _, _ = tail
+        if is_watched((x, weight, bias, side_input, slopes)):
             return None
         if side_input is not None and not (
             type(side_input) is Tensor and side_input.dtype == x.dtype
@@ -86,11 +82,12 @@ class BatchNormBase(NormLayer, _compat.NormBase):
             return None
         self._check_input_dim(x)
         plan, elements = None if activation else self._plan, x.numel()
-        settings = (self.eps, channel_dim_of(self.data_format), activation, negative_slope)
+        dim = channel_dim_of(self.data_format)
         if not torch.is_grad_enabled():
             if self.training or (plan is not None and elements >= plan.fewest_in_inference):
                 return None
-            return call_native(_output_op, x, weight, bias, side_input, *settings, mean, variance)
+            norm = _new(BatchNorm, (self.eps, dim, False, UNTRACKED, None, None, None))
+            return norm.output(x, weight, bias, tail, mean, variance)
         if not (
             self.training
             and self.track_running_stats
@@ -103,16 +100,10 @@ class BatchNormBase(NormLayer, _compat.NormBase):
         ):
             return None
         tracking = (mean, variance, batches, self.momentum, True, self._biased_running_var, None)
-        by_y = side_input is not None and masks_by_y(activation, side_input)
-        return record(x, weight, bias, side_input, (settings, True, tracking, by_y, None), None)
+        norm = _new(BatchNorm, (self.eps, dim, True, _new(Tracking, tracking), None, None, None))
+        return record(x, weight, bias, side_input, slopes, (norm, tail))
 
-    def _call(
-        self,
-        x: Tensor,
-        side_input: Tensor | None = None,
-        activation: int = NO_ACTIVATION,
-        negative_slope: float = DEFAULT_SLOPE,
-    ) -> LayerCall:
+    def _call(self, x: Tensor, tail: Tail = NO_TAIL) -> NormCall:
         """Checks the input, and says what the layer is to do with it as it stands now."""
         dim = channel_dim_of(self.data_format)
         weight, bias, mean, variance, batches = self._tensors()
@@ -128,8 +119,9 @@ class BatchNormBase(NormLayer, _compat.NormBase):
                 _check_channels(x, dim, self.num_features if weight is None else weight.shape[0])
             elif of_batch:
                 self._check_batch(x, dim)
-        if side_input is not None:
-            x, side_input = promote_under_autocast(x, side_input)
+        if tail.side_input is not None:
+            x, side_input = promote_under_autocast(x, tail.side_input)
+            tail = Tail(side_input, *tail[1:])
         if self.frozen:
             # A parent's requires_grad_() reaches the parameters without passing through here.
             weight, bias = (
@@ -145,9 +137,7 @@ class BatchNormBase(NormLayer, _compat.NormBase):
             tracking = Tracking(mean, variance, batches, momentum, True, biased, skipped)
         else:
             tracking = UNTRACKED
-        settings = Settings(self.eps, dim, activation, negative_slope)
-        by_y = masks_by_y(activation, side_input)
-        return LayerCall(x, weight, bias, side_input, settings, of_batch, tracking, by_y, peers)
+        return NormCall(x, weight, bias, BatchNorm(self.eps, dim, of_batch, tracking, peers), tail)
 
     def _skipped_batches(self, x: Tensor, mean: Tensor | None) -> Tensor | None:
         """How many of the counted batches each channel has left out. Graphs do without it."""

@@ -12,10 +12,13 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from .. import _compat
-from .._activations import DEFAULT_SLOPE, NO_ACTIVATION
+from .._activations import NO_ACTIVATION
 from .._arguments import laid_out_as_by_torch, plainly_contiguous
-from .._ops.batch_norm import layer as batch_norm
-from .._ops.batch_norm.arguments import Settings, Tracking
+from .._ops.batch_norm import BatchNorm
+from .._ops.norm.kind import NormCall
+from .._ops.norm.model_tail import tail_of, with_tail
+from .._ops.norm.running_stats import Tracking
+from .._ops.norm.tail import NO_TAIL
 from .._patterns import Step, step_of_module
 from ._batch_norm import DropInBatchNorm
 from ._batch_norm_base import is_leaving_training
@@ -99,14 +102,15 @@ class Handled(NormLayer):
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Proxy) and (node := record_as_leaf(self, x)) is not None:
             return node
-        if (call := self._call_or_none(x)) is None:
-            return self._original_forward(x)
-        if (step := self._own_activation()) is not None:
-            call = batch_norm.with_tail(call, None, step, self._original_keeps_input)
-            return self._run(call)
-        return self._then(self._run(call))
+        step = self._own_activation()
+        tail = NO_TAIL if step is None else tail_of(None, step)
+        if (y := self._short_cut(x, tail)) is None:
+            if (call := self._call_or_none(x)) is None:
+                return self._original_forward(x)
+            y = self._run(with_tail(call, tail, self._original_keeps_input) if step else call)
+        return y if step else self._then(y)
 
-    def _call_or_none(self, x: Tensor) -> batch_norm.LayerCall | None:
+    def _call_or_none(self, x: Tensor) -> NormCall | None:
         raise NotImplementedError
 
     def _original_forward(self, x: Tensor) -> Tensor:
@@ -139,14 +143,7 @@ class Handled(NormLayer):
 
 
 class _Trainable(Handled):
-    def forward(self: Any, x: Tensor) -> Tensor:
-        if (step := self._own_activation()) is not None:
-            y = self._short_cut(x, None, step.activation, step.negative_slope)
-        elif (y := self._short_cut(x)) is not None:
-            y = self._then(y)
-        return Handled.forward(self, x) if y is None else y
-
-    def _call_or_none(self: Any, x: Tensor) -> batch_norm.LayerCall | None:
+    def _call_or_none(self: Any, x: Tensor) -> NormCall | None:
         return None if self._runs_as_torchs(x) else self._call(laid_out_as_by_torch(x))
 
     def _original_forward(self: Any, x: Tensor) -> Tensor:
@@ -156,7 +153,7 @@ class _Trainable(Handled):
 class _Frozen(Handled):
     _original_keeps_input = False
 
-    def _call_or_none(self: Any, x: Tensor) -> batch_norm.LayerCall | None:
+    def _call_or_none(self: Any, x: Tensor) -> NormCall | None:
         weight, bias, mean, variance = self.weight, self.bias, self.running_mean, self.running_var
         if not isinstance(x, Tensor) or is_leaving_training(False):
             return None
@@ -170,9 +167,8 @@ class _Frozen(Handled):
         if torch.is_grad_enabled():  # its own forward keeps neither for backward
             weight, bias = weight.clone(), bias.clone()
         eps = self.eps if self._handler.eps is None else self._handler.eps
-        settings = Settings(eps, 1, NO_ACTIVATION, DEFAULT_SLOPE)
-        return batch_norm.LayerCall(
-            x, weight, bias, None, settings, False, Tracking(mean, variance)
+        return NormCall(
+            x, weight, bias, BatchNorm(eps, 1, False, Tracking(mean, variance)), NO_TAIL
         )
 
 

@@ -6,7 +6,10 @@ from typing import Any, ClassVar, Protocol
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._ops.batch_norm import layer as batch_norm
+from .._ops.in_graph import as_plain_tuples
+from .._ops.norm.call import run
+from .._ops.norm.kind import NormCall
+from .._ops.norm.tail import NO_TAIL, Tail
 
 
 class Runner(Protocol):
@@ -15,7 +18,7 @@ class Runner(Protocol):
     fewest_in_training: float
     fewest_in_inference: float
 
-    def run(self, layer: "NormLayer", call: batch_norm.LayerCall) -> Tensor: ...
+    def run(self, layer: "NormLayer", call: NormCall) -> Tensor: ...
 
 
 class NormLayer(nn.Module):
@@ -32,9 +35,13 @@ class NormLayer(nn.Module):
         """What the layer's forward does with the normalised value."""
         return y
 
-    def _run(self, call: batch_norm.LayerCall) -> Tensor:
-        if is_dynamo_compiling():
-            from .._ops.batch_norm.in_dynamo import run_in_graph
+    def _short_cut(self, x: Tensor, tail: Tail = NO_TAIL) -> Tensor | None:
+        """The output, where the layer has a quicker way to it than through `_run`."""
+        return None
 
-            return run_in_graph(*batch_norm.as_plain_tuples(call))
-        return batch_norm.run(call) if self._plan is None else self._plan.run(self, call)
+    def _run(self, call: NormCall) -> Tensor:
+        if is_dynamo_compiling():
+            from .._ops.in_dynamo import run_in_graph
+
+            return run_in_graph(*as_plain_tuples(call))
+        return run(call) if self._plan is None else self._plan.run(self, call)

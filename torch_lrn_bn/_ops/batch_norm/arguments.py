@@ -7,13 +7,6 @@ from torch import Tensor
 from ..._activations import DEFAULT_SLOPE
 
 
-class Settings(NamedTuple):
-    epsilon: float
-    channel_dim: int
-    activation: int
-    negative_slope: float
-
-
 class Arguments(NamedTuple):
     """Of `fused_batch_norm`."""
 
@@ -31,10 +24,6 @@ class Arguments(NamedTuple):
     negative_slope: float = DEFAULT_SLOPE
     float64_reserves: bool = False
 
-    @property
-    def settings(self) -> Settings:
-        return Settings(self.epsilon, self.channel_dim, self.activation, self.negative_slope)
-
 
 class GradArguments(NamedTuple):
     """Of `fused_batch_norm_grad`."""
@@ -50,22 +39,3 @@ class GradArguments(NamedTuple):
     offset: Tensor | None
     activation: int
     negative_slope: float
-
-    @property
-    def settings(self) -> Settings:
-        return Settings(self.epsilon, self.channel_dim, self.activation, self.negative_slope)
-
-
-class Tracking(NamedTuple):
-    """A layer's running statistics, and how a batch moves them."""
-
-    mean: Any = None
-    variance: Any = None
-    batches: Any = None
-    momentum: float | None = 0.0
-    guarded: bool = True  # against statistics that are not finite, and a checkpoint's second run
-    biased: bool = False
-    skipped: Tensor | None = None  # see csrc/core/running_stats.h
-
-
-UNTRACKED = Tracking()

@@ -14,13 +14,11 @@ from torch import Tensor
 from ... import _compat
 from ..._activations import NO_ACTIVATION
 from ..._arguments import statistics_dtype
-from ..checks import Checks
-from ..dispatch import call_below_autograd, ops, register_fake
+from ..dispatch import call_below_autograd, ops
 from ..function import Gradients, register_without_derivative
-from . import backward, running_stats
-from .arguments import Arguments, Settings, Tracking
-from .grad import fake_gradients
-from .op import fake_results
+from ..norm import running_stats
+from ..norm.kind import Norm, Saved
+from ..norm.running_stats import Tracking
 
 _moments = ops._batch_norm_moments.default
 _merge = ops._batch_norm_apply.default
@@ -73,11 +71,19 @@ def take_statistics(
     return (mean, variance, count), track
 
 
-def _gradients(
-    settings: Settings, peers: Peers, count: Tensor, needs_dx: bool, dy: Tensor, *saved: Any
-) -> Gradients:
-    x, scale, offset, mean, variance, side_input, y = saved
-    epsilon, dim, activation, slope = settings
+class Backward(NamedTuple):
+    norm: Norm
+    peers: Peers
+    values: Tensor  # how many a channel has, over all peers
+    activation: int
+    negative_slope: float
+    needs_dx: bool
+
+
+def _gradients(backward: Backward, dy: Tensor, *saved: Any) -> Gradients:
+    x, scale, offset, side_input, _, mean, variance, y = saved
+    norm, peers, count, activation, slope, needs_dx = backward
+    epsilon, dim = norm.epsilon, norm.channel_dim
     forward_call = (x, scale, mean, variance, epsilon, dim, offset)
     sums, dscale, doffset, dz = call_below_autograd(
         _grad_sums, dy, *forward_call, activation, y, slope, side_input
@@ -91,7 +97,7 @@ def _gradients(
         dx = call_below_autograd(
             _grad_apply, dy, *forward_call, activation, gathered, count, slope, side_input
         )
-    return dx, dscale, doffset, dz
+    return dx, dscale, doffset, dz, None, None
 
 
 class _NoSecondDerivative(torch.autograd.Function):
@@ -109,47 +115,11 @@ class _NoSecondDerivative(torch.autograd.Function):
         _refuse("has no second derivative")
 
 
-def gradients(ctx: Any, dy: Tensor, peers: Peers, count: Tensor) -> Gradients:
-    """The gradients of x, scale, offset and side_input, from this rank's batch."""
-    settings, _, (needs_dx, of_scale, of_offset, of_side, _, _) = ctx.batch_norm
+def gradients(backward: Backward, dy: Tensor, saved: Saved) -> Gradients:
+    """From this rank's batch."""
     compute = _NoSecondDerivative.apply if torch.is_grad_enabled() else _gradients
-    results = compute(
-        settings, peers, count, needs_dx, dy, *backward.saved_by(ctx, settings.activation)
-    )
-    needs = (needs_dx, of_scale, of_offset, of_side)
-    return tuple(result if needed else None for result, needed in zip(results, needs, strict=True))
+    return compute(backward, dy, *saved)
 
 
-def _fake_moments(x: Tensor, channel_dim: int) -> Tensor:
-    channels = Checks("batch_norm_moments", "x", x, channel_dim).channels
-    return x.new_empty(1 + 2 * channels, dtype=torch.float64)
-
-
-def _fake_merge(
-    x: Tensor, scale: Any, offset: Any, gathered: Tensor, epsilon: float, dim: int, *rest: Any
-) -> tuple[Tensor, ...]:
-    arguments = Arguments(x, scale, offset, None, None, epsilon, dim, True, 1.0, *rest)
-    return *fake_results(*arguments), gathered.new_empty(())
-
-
-def _fake_grad_sums(*arguments: Any) -> tuple[Tensor, ...]:
-    *leading, offset, activation, y, slope, side_input = arguments
-    trailing: Any = (True, offset, activation, y, True, slope, side_input)
-    _, dscale, doffset, dz = fake_gradients(*leading, *trailing)
-    return dscale.new_empty(2 * dscale.numel(), dtype=torch.float64), dscale, doffset, dz
-
-
-def _fake_grad_apply(*arguments: Any) -> Tensor:
-    *leading, offset, activation, _, _, slope, side_input = arguments
-    trailing: Any = (True, offset, activation, None, True, slope, side_input)
-    return fake_gradients(*leading, *trailing)[0]
-
-
-for _op, _fake in (
-    (_moments, _fake_moments),
-    (_merge, _fake_merge),
-    (_grad_sums, _fake_grad_sums),
-    (_grad_apply, _fake_grad_apply),
-):
+for _op in _moments, _merge, _grad_sums, _grad_apply:
     register_without_derivative(_op)
-    register_fake(_op, _fake)

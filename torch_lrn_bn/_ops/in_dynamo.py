@@ -2,7 +2,7 @@
 
 import torch
 
-from .layer import run_in_graph
+from .in_graph import run_in_graph
 
 __all__ = ["run_in_graph"]
 

@@ -1,7 +1,7 @@
 """The update of running statistics as an op of its own, which is how graphs hold it."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,9 +9,23 @@ from torch import Tensor
 from ..._compat import is_in_backward
 from ..dispatch import call_below_autograd, ops, register_fake, registry
 from ..standard import call_op, register_autograd_kernel, register_standard_form
-from .arguments import Tracking
 
 _op = ops._update_running_stats.default
+
+
+class Tracking(NamedTuple):
+    """A layer's running statistics, and how a batch moves them."""
+
+    mean: Any = None
+    variance: Any = None
+    batches: Any = None
+    momentum: float | None = 0.0
+    guarded: bool = True  # against statistics that are not finite, and a checkpoint's second run
+    biased: bool = False
+    skipped: Tensor | None = None  # see csrc/core/running_stats.h
+
+
+UNTRACKED = Tracking()
 
 
 def is_repeat(guarded: bool) -> bool:

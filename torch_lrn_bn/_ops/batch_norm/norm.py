@@ -1,0 +1,176 @@
+"""Batch norm as a kind of norm.
+
+An eager call is one native op. It can also be made in two halves that give the same bits: the
+statistics, with every side effect, and then the output, which is pure arithmetic.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._activations import NO_ACTIVATION
+from ..._arguments import statistics_dtype
+from ..._compat import is_exporting, without_frame
+from ..dispatch import (
+    call_below_autograd,
+    call_native,
+    ops,
+    register_vmap,
+    registry,
+    restore_out_of_memory,
+)
+from ..function import backward_is_differentiated
+from ..norm import running_stats
+from ..norm.call import finish, fits
+from ..norm.kind import NormCall, Saved, Wanted
+from ..norm.running_stats import UNTRACKED, Tracking, is_repeat
+from ..norm.tail import NO_TAIL, Tail
+from ..norm.terms import Terms, attach_statistics
+from ..standard import call_op
+from . import sync
+from .mapping import map_as_channels
+
+_layer = ops._fused_batch_norm_layer.default
+_statistics = ops._batch_norm_statistics.default
+_output = ops._fused_batch_norm_output.default
+_grad = ops.fused_batch_norm_grad.default
+_grad_with_choices = ops._fused_batch_norm_grad.default
+_run_layer = without_frame(_layer)
+
+
+class BatchNorm(NamedTuple):
+    """See `Norm`."""
+
+    epsilon: float
+    channel_dim: int
+    of_input: bool
+    tracking: Tracking = UNTRACKED
+    peers: sync.Peers | None = None
+    groups: None = None
+    taken: tuple[Any, ...] | None = None  # once started: mean, variance, and the peers' count
+
+    def forward(
+        self, x: Tensor, scale: Tensor | None, offset: Tensor | None, tail: Tail
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        epsilon, dim, of_input, tracking, _, _, taken = self
+        if taken is not None:
+            mean, variance, _ = taken
+            return self.output(x, scale, offset, tail, mean, variance), mean, variance
+        if of_input and is_repeat(tracking.guarded):
+            tracking = UNTRACKED
+        side_input, _, activation, slope, _ = tail
+        try:
+            return _run_layer(
+                x, scale, offset, side_input, epsilon, dim, activation, slope, of_input, *tracking
+            )
+        except RuntimeError as error:
+            restore_out_of_memory(error)
+            raise
+
+    def output(
+        self,
+        x: Tensor,
+        scale: Tensor | None,
+        offset: Tensor | None,
+        tail: Tail,
+        mean: Tensor,
+        variance: Tensor,
+    ) -> Tensor:
+        side_input, _, activation, slope, _ = tail
+        settings = (self.epsilon, self.channel_dim, activation, slope)
+        return call_native(_output, x, scale, offset, side_input, *settings, mean, variance)
+
+    def in_steps(self, call: NormCall) -> Tensor:
+        x, scale, offset, _, (side_input, _, activation, slope, _) = call
+        epsilon, dim, of_input, tracking, peers, _, _ = self
+        if peers is not None:
+            taken, track = sync.take_statistics(x, dim, tracking, peers)
+            y = finish(call._replace(norm=self._replace(taken=taken)))
+            track()  # only now, as the arguments have been checked
+            return y
+        given = (None, None) if of_input else (tracking.mean, tracking.variance)
+        options = (epsilon, dim, of_input, 1.0, side_input, activation, slope)
+        results = call_op(ops.fused_batch_norm.default, x, scale, offset, *given, *options)
+        # Indexed, because an fx proxy cannot be iterated.
+        y, mean, unbiased, _, biased = (results[index] for index in range(5))
+        if of_input and tracking.mean is not None:
+            # An exported program may be given an empty batch later.
+            count = x.new_full((), x.numel(), dtype=torch.float64) if is_exporting() else None
+            if count is not None or not isinstance(x, Tensor) or x.numel() != 0:
+                running_stats.update(tracking, mean, biased if tracking.biased else unbiased, count)
+        return y
+
+    def started(self, call: NormCall) -> "BatchNorm":
+        x, scale, offset, _, _ = call
+        epsilon, dim, of_input, tracking, peers, _, _ = self
+        given = () if of_input else (tracking.mean, tracking.variance)
+        if not (
+            0 <= epsilon < float("inf") and all(fits(v, x, dim) for v in (scale, offset, *given))
+        ):
+            unmoved = self._replace(tracking=UNTRACKED) if of_input else self
+            unmoved.forward(x, scale, offset, NO_TAIL)  # raises while no state has changed
+        taken: tuple[Any, ...]
+        if peers is not None:
+            taken, track = sync.take_statistics(x, dim, tracking, peers)
+            track()
+        elif of_input:
+            moved = UNTRACKED if is_repeat(tracking.guarded) else tracking
+            taken = (*call_below_autograd(_statistics, x, dim, *moved), None)
+        else:
+            taken = (tracking.mean.clone(), tracking.variance.clone(), None)
+        return BatchNorm(epsilon, dim, of_input, tracking, peers, None, taken)
+
+    def gradients(
+        self, dy: Tensor, saved: Saved, activation: int, negative_slope: float, wanted: Wanted
+    ) -> tuple[Any, ...]:
+        epsilon, dim, of_input, _, peers, _, taken = self
+        x, scale, offset, side_input, _, mean, variance, y = saved
+        of_x, of_scale, of_offset, of_side, _, of_statistics = wanted
+        if peers is not None and taken is not None:
+            backward = sync.Backward(self, peers, taken[2], activation, negative_slope, of_x)
+            return sync.gradients(backward, dy, saved)
+        if x is None:
+            x = (dy if y is None else y).detach()  # gives its shape and layout, and is not read
+        if of_statistics or backward_is_differentiated():
+            saved = (x, *saved[1:])
+            return self._differentiable(dy, saved, activation, negative_slope, of_statistics)
+        args = (dy, x, scale, mean, variance, epsilon, dim, of_input, offset, activation)
+        takes_sums = of_input or of_scale or of_offset
+        has_third_tensor = y is not None or side_input is not None
+        if takes_sums and not has_third_tensor:
+            return *call_below_autograd(_grad, *args, negative_slope), dy, None, None
+        dx, dscale, doffset, dz = call_below_autograd(
+            _grad_with_choices, *args, y, takes_sums, negative_slope, side_input, of_side
+        )
+        return dx, dscale, doffset, dz if has_third_tensor else dy, None, None
+
+    def _differentiable(
+        self, dy: Tensor, saved: Saved, activation: int, slope: float, of_statistics: bool
+    ) -> tuple[Any, ...]:
+        """A backward pass that can be differentiated, and that reaches given statistics too."""
+        epsilon, dim, of_input, *_ = self
+        x, scale, offset, side_input, _, mean, variance, y = saved
+        if of_input:
+            mean, variance = attach_statistics(self, x, mean, variance)
+        dslopes = None
+        if y is not None or side_input is not None:
+            t = Terms(self, (*saved[:5], mean, variance, y), activation, slope)
+            dy, activation = t.store(t.through_activation(t.load(dy))), NO_ACTIVATION
+        # The statistics' gradients are made of the parameters', which must not be rounded yet.
+        dtype = statistics_dtype(x)
+        scale, offset = (v if v is None else v.to(dtype) for v in (scale, offset))
+        dx, dscale, doffset = _grad(
+            dy, x, scale, mean, variance, epsilon, dim, of_input, offset, activation, slope
+        )
+        dstatistics = None
+        if of_statistics:
+            inverse_std = (variance.to(dtype) + epsilon).rsqrt()
+            gain = inverse_std if scale is None else scale * inverse_std
+            dstatistics = (-gain * doffset, -0.5 * gain * inverse_std * dscale)
+        return dx, dscale, doffset, dy, dslopes, dstatistics
+
+
+# `LayerFunction` gives it its derivative, and torch's default kernel at this key only takes time.
+registry.impl(_layer, torch.library.fallthrough_kernel, "Autograd")
+register_vmap(_output, map_as_channels)

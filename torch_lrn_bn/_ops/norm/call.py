@@ -1,0 +1,87 @@
+"""Runs one call of a norm layer, running statistics included."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._compat import lean_apply
+from ..dispatch import is_plain_eager
+from . import backward
+from .kind import Norm, NormCall
+from .tail import Tail
+
+
+class LayerFunction(torch.autograd.Function):
+    """Autograd's cost grows with a Function's inputs and outputs, and decides the time of a small
+    layer. So this one has only those with derivatives, and the `rest` of the call travels together.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        scale: Tensor | None,
+        offset: Tensor | None,
+        side_input: Tensor | None,
+        slopes: Tensor | None,
+        rest: tuple[Norm, Tail],
+    ) -> Tensor:
+        norm, tail = rest
+        y, mean, variance = norm.forward(x, scale, offset, tail)
+        backward.save(ctx, norm, tail, (x, scale, offset, mean, variance), ctx.needs_input_grad, y)
+        return y
+
+    # Where a rank's gradient is None, autograd fills in zeros, so that it joins the collective.
+    backward = staticmethod(backward.gradients)
+
+
+# Callers have ruled out the transforms that torch's own `apply` looks for.
+record = lean_apply(LayerFunction)
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
+
+
+def records_gradient(call: NormCall) -> bool:
+    x, scale, offset, _, (side_input, slopes, _, _, _) = call
+    return torch.is_grad_enabled() and needs_gradient(x, scale, offset, side_input, slopes)
+
+
+def has_fixed_statistics(norm: Norm) -> bool:
+    if norm.of_input:
+        return True
+    mean, variance = norm.tracking.mean, norm.tracking.variance
+    return not (mean is None or variance is None or mean.requires_grad or variance.requires_grad)
+
+
+def run(call: NormCall) -> Tensor:
+    x, scale, offset, norm, tail = call
+    side_input, slopes, _, _, _ = tail
+    is_plain = norm.peers is None and is_plain_eager((x, scale, offset, side_input, slopes))
+    if not (is_plain and has_fixed_statistics(norm)):
+        return norm.in_steps(call)
+    if records_gradient(call):
+        return record(x, scale, offset, side_input, slopes, (norm, tail))
+    if norm.of_input:
+        return norm.forward(x, scale, offset, tail)[0]
+    return norm.output(x, scale, offset, tail, norm.tracking.mean, norm.tracking.variance)
+
+
+def finish(call: NormCall) -> Tensor:
+    """Of a call whose norm has `started`."""
+    x, scale, offset, norm, tail = call
+    return record(x, scale, offset, tail.side_input, tail.slopes, (norm, tail))
+
+
+def fits(vector: Tensor | None, x: Tensor, channel_dim: int) -> bool:
+    """True only where the ops take it as one value a channel."""
+    return vector is None or (
+        vector.shape == (x.shape[channel_dim],)
+        and vector.is_contiguous()
+        and vector.device == x.device
+        and vector.dtype in (x.dtype, torch.float32)
+        and vector.untyped_storage().nbytes()
+        >= (vector.storage_offset() + len(vector)) * vector.itemsize
+    )

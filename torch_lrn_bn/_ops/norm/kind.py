@@ -1,0 +1,75 @@
+"""What a kind of norm has to provide."""
+
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+from .running_stats import Tracking
+from .tail import Tail
+
+# Plain tuples, as making a named one takes as long as a small kernel.
+Saved = tuple[Any, ...]
+SAVED = ("x", "scale", "offset", "side_input", "negative_slopes", "mean", "variance", "y")
+Wanted = tuple[bool, ...]  # the gradients of the first five, and those of given statistics
+
+
+class Norm(Protocol):
+    """A norm's settings and state for one call, as a named tuple."""
+
+    @property
+    def epsilon(self) -> float: ...
+
+    @property
+    def channel_dim(self) -> int: ...
+
+    @property
+    def groups(self) -> int | None:
+        """In each sample; None where a channel has one mean for the whole batch."""
+
+    @property
+    def of_input(self) -> bool:
+        """Whether it takes statistics of its input. Else it normalises by the running ones."""
+
+    @property
+    def tracking(self) -> Tracking: ...
+
+    @property
+    def peers(self) -> object:
+        """The processes that it shares its statistics with, or None."""
+
+    def forward(
+        self, x: Tensor, scale: Tensor | None, offset: Tensor | None, tail: Tail
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """One eager op, with all side effects: the output, and the mean and variance it used."""
+
+    def output(
+        self,
+        x: Tensor,
+        scale: Tensor | None,
+        offset: Tensor | None,
+        tail: Tail,
+        mean: Tensor,
+        variance: Tensor,
+    ) -> Tensor:
+        """The same output again, to the bit."""
+
+    def in_steps(self, call: "NormCall") -> Tensor:
+        """The call as several ops, for whatever traces or transforms it, or to synchronise."""
+
+    def started(self, call: "NormCall") -> "Norm":
+        """Has the call's side effects, or raises its errors. Returns a norm that has none."""
+
+    def gradients(
+        self, dy: Tensor, saved: Saved, activation: int, negative_slope: float, wanted: Wanted
+    ) -> tuple[Any, ...]:
+        """In the order of `Wanted`. Those that are not wanted may be anything."""
+
+
+class NormCall(NamedTuple):
+    """activation(norm(x) * scale + offset + side_input). In a graph, nodes stand for tensors."""
+
+    x: Tensor
+    scale: Tensor | None
+    offset: Tensor | None
+    norm: Norm
+    tail: Tail

@@ -1,0 +1,38 @@
+"""Gives a call the add and the activation that follow it in a model's own code.
+
+A model may overwrite whatever its ops did not keep for backward, so backward gets copies of those.
+"""
+
+import torch
+from torch import Tensor
+
+from ..._activations import LEAKY_RELU, RELU
+from ..._patterns import Step
+from .call import needs_gradient
+from .kind import NormCall
+from .tail import Tail, backward_keeps
+
+
+def tail_of(side_input: Tensor | None, step: Step | None, slopes: Tensor | None = None) -> Tail:
+    """It may keep the output where the model's own activation would have."""
+    if step is None:
+        return Tail(side_input)
+    leaks_in_place = step.activation == LEAKY_RELU and step.in_place and step.negative_slope >= 0
+    keeps_output = step.activation == RELU or leaks_in_place
+    return Tail(side_input, slopes, step.activation, step.negative_slope, keeps_output)
+
+
+def with_tail(call: NormCall, tail: Tail, original_keeps_input: bool) -> NormCall:
+    x, scale, offset, norm, _ = call
+    if torch.is_grad_enabled():
+        keeps_x, keeps_side, _ = backward_keeps(
+            tail, norm.of_input or needs_gradient(scale, offset)
+        )
+        if needs_gradient(tail.side_input, tail.slopes) and not needs_gradient(x, scale, offset):
+            original_keeps_input = False  # a norm that needs no gradient itself keeps nothing
+            scale, offset = (v if v is None else v.clone() for v in (scale, offset))
+        if keeps_x and not original_keeps_input:
+            x = x.clone()
+        if keeps_side and tail.side_input is not None:
+            tail = tail._replace(side_input=tail.side_input.clone())
+    return NormCall(x, scale, offset, norm, tail)

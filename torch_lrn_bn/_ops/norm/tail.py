@@ -1,0 +1,37 @@
+"""What follows a norm in the same call, and what backward then has to keep."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ..._activations import DEFAULT_SLOPE, MASKS, NO_ACTIVATION
+
+
+class Tail(NamedTuple):
+    side_input: Tensor | None = None
+    slopes: Tensor | None = None  # PReLU's, in place of `negative_slope`
+    activation: int = NO_ACTIVATION
+    negative_slope: float = DEFAULT_SLOPE
+    may_keep_output: bool = False  # it tells the derivative, and nothing will overwrite it
+
+
+NO_TAIL = Tail()
+
+
+def own_tail(
+    side_input: Tensor | None, slopes: Tensor | None, activation: int, negative_slope: float
+) -> Tail:
+    """Of this package's own functions and layers, which keep y only to free a side input."""
+    may_keep_output = side_input is not None and activation in MASKS
+    return Tail(side_input, slopes, activation, negative_slope, may_keep_output)
+
+
+def backward_keeps(tail: Tail, needs_x: bool) -> tuple[bool, bool, bool]:
+    """Whether it keeps x, the side input and the output. `needs_x` is for the norm's own sake.
+
+    The next layer usually keeps the output anyway, so that is best where it frees another tensor.
+    """
+    side_input, _, activation, _, may_keep_output = tail
+    reads_output = may_keep_output and (side_input is not None or not needs_x)
+    recomputes = activation != NO_ACTIVATION and not reads_output
+    return needs_x or recomputes, recomputes and side_input is not None, reads_output
