@@ -1,4 +1,4 @@
-"""Recognises the batch norms in Dynamo's graph. Each becomes a `NormCall` of nodes."""
+"""Recognises the norms in Dynamo's graph. Each becomes a `NormCall` of nodes."""
 
 import inspect
 import operator
@@ -11,10 +11,10 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .._cuda_library import has_cuda_kernels
+from .._kinds import BY_FUNCTION, Kind
 from .._ops.batch_norm import BatchNorm
 from .._ops.in_graph import from_plain_tuples, run_in_graph
 from .._ops.norm.kind import NormCall
-from .._ops.norm.running_stats import Tracking
 from .._ops.norm.tail import NO_TAIL
 from .._patterns import function_of, step_of
 from .values import are_equal, is_finite, tensor_of, value_of
@@ -26,6 +26,7 @@ _PRODUCTS = (operator.mul, torch.mul, Tensor.mul)
 class Norm(NamedTuple):
     call: NormCall
     product: fx.Node | None = None  # of frozen arithmetic, whose vectors still have x's rank
+    kind: Kind | None = None  # if it is a call of torch's function
 
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:
@@ -43,19 +44,19 @@ def missing_kernel(x: Tensor | None) -> str | None:
 
 
 def find_norm(node: fx.Node) -> Norm | str | None:
-    """A text says why a batch norm has to stay."""
+    """A text says why a norm has to stay."""
     if node.target is run_in_graph:
         is_ordinary = tensor_of(node) is not None
         return Norm(from_plain_tuples(*node.args)) if is_ordinary else missing_kernel(None)
-    if node.target is F.batch_norm:
-        return _torchs(node)
+    if (kind := BY_FUNCTION.get(node.target)) and kind.norm_of:
+        return _torchs(node, kind)
     step = step_of(node)
     return _frozen(node) if step is not None and step.name == "add" else None
 
 
-def _torchs(node: fx.Node) -> Norm | str:
+def _torchs(node: fx.Node, kind: Kind) -> Norm | str:
     a = named_arguments(node)
-    x, mean, variance = tensor_of(a["input"]), a["running_mean"], a["running_var"]
+    x = tensor_of(a["input"])
     if reason := missing_kernel(x) or missing_kernel(tensor_of(node)):
         return reason
     if reason := _unusual_vectors(a, x):
@@ -63,23 +64,17 @@ def _torchs(node: fx.Node) -> Norm | str:
     # Whether these run or raise is torch's to say.
     if x.dim() < 2 or guard_or_false(x.numel() == 0):
         return "its input is empty or has no channels"
-    if (
-        type(a["training"]) is not bool
-        or (mean is None) != (variance is None)
-        or (mean is None and not a["training"])
-        or not (is_finite(a["eps"]) and is_finite(a["momentum"]))
-    ):
+    norm = kind.norm_of and kind.norm_of(a)
+    if norm is None or not (is_finite(a["eps"]) and is_finite(a.get("momentum", 0))):
         return "its arguments are unusual"
-    tracking = Tracking(mean, variance, None, a["momentum"], guarded=False)
-    norm = BatchNorm(a["eps"], 1, a["training"], tracking)
-    return Norm(NormCall(a["input"], a["weight"], a["bias"], norm, NO_TAIL))
+    return Norm(NormCall(a["input"], a["weight"], a["bias"], norm, NO_TAIL), kind=kind)
 
 
 def _unusual_vectors(arguments: dict[str, Any], x: Tensor) -> str | None:
     """torch takes vectors of one dtype: the input's, or float32 beside 16 bits."""
     dtypes = set()
     for name in ("weight", "bias", "running_mean", "running_var"):
-        if arguments[name] is None:
+        if arguments.get(name) is None:
             continue
         vector = tensor_of(arguments[name])
         if vector is None or vector.dim() != 1 or vector.device != x.device:
@@ -92,8 +87,8 @@ def _unusual_vectors(arguments: dict[str, Any], x: Tensor) -> str | None:
 
 
 def state_of(node: fx.Node) -> Sequence[object] | None:
-    """The statistics that a batch norm moves. None for any other node."""
-    norm = find_norm(node) if node.target in (run_in_graph, F.batch_norm) else None
+    """The statistics that a norm moves. None for any other node."""
+    norm = find_norm(node) if node.target is run_in_graph or node.target in BY_FUNCTION else None
     return moved_state(norm.call) if isinstance(norm, Norm) else None
 
 

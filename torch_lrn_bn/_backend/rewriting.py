@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from .._activations import ACTIVATIONS, NO_ACTIVATION
-from .._arguments import has_torchs_layout, laid_out_as_by_torch, plainly_contiguous
+from .._arguments import has_torchs_layout, plainly_contiguous
 from .._backend_report import name_of
 from .._compat import checkpoint_context
 from .._ops.dispatch import ops
@@ -68,7 +68,7 @@ class Rewriter:
             elif isinstance(norm := find_norm(node), str):
                 reports.append(LayerReport(name, False, None, norm))
             elif norm is not None:
-                reports.append(LayerReport(name, *self._replace_batch_norm(node, norm)))
+                reports.append(LayerReport(name, *self._replace_norm(node, norm)))
         return reports
 
     def _add_node(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -105,7 +105,7 @@ class Rewriter:
         self._replace([node], new)
         return None
 
-    def _replace_batch_norm(self, node: fx.Node, norm: Norm) -> tuple[bool, str | None, str | None]:
+    def _replace_norm(self, node: fx.Node, norm: Norm) -> tuple[bool, str | None, str | None]:
         """Returns whether it runs on the kernels, with what it is fused, and else why not."""
         call = norm.call
         if call.tail.activation != NO_ACTIVATION:
@@ -190,8 +190,9 @@ class Rewriter:
             zeros, ones = (self._add_node(f, scale) for f in (torch.zeros_like, torch.ones_like))
             return _tracked(call._replace(x=x, scale=scale, offset=offset), Tracking(zeros, ones))
         x = value_of(call.x)
-        if node.target is F.batch_norm and (fits_both_layouts(x) or not has_torchs_layout(x)):
-            return call._replace(x=self._add_node(laid_out_as_by_torch, call.x))
+        laid_out = norm.kind and norm.kind.laid_out
+        if laid_out and (fits_both_layouts(x) or not has_torchs_layout(x)):
+            return call._replace(x=self._add_node(laid_out, call.x))
         return call
 
     def _with_copies(self, call: NormCall, norm: Norm, chain: Chain) -> NormCall:

@@ -14,20 +14,15 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from .. import _compat, nn
 from .._distributed._torch_exceptions import exempt
+from .._kinds import DROP_INS, KINDS
 from ..nn._batch_norm_base import BatchNormBase
 from ..nn._handled import Handled, handled_class
+from ..nn._norm import NormLayer
 from . import stock_graphs
 from .tracing import is_builtin
 
-_DROP_INS: dict[type, type] = {
-    torch_nn.BatchNorm1d: nn.BatchNorm1d,
-    torch_nn.BatchNorm2d: nn.BatchNorm2d,
-    torch_nn.BatchNorm3d: nn.BatchNorm3d,
-    torch_nn.SyncBatchNorm: nn.SyncBatchNorm,
-    torch_nn.LocalResponseNorm: nn.LocalResponseNorm,
-}
-_STOCK = {ours: stock for stock, ours in _DROP_INS.items()} | {nn.ReLU: torch_nn.ReLU}
-_OURS = (BatchNormBase, Handled, nn.LRN, nn.LocalResponseNorm, nn.ReLU)
+_STOCK = {ours: stock for stock, ours in DROP_INS.items()} | {nn.ReLU: torch_nn.ReLU}
+_OURS = (NormLayer, nn.LRN, nn.LocalResponseNorm, nn.ReLU)
 
 
 def check_is_module(model: object) -> None:
@@ -43,9 +38,13 @@ def is_batch_norm(module: torch_nn.Module) -> bool:
     return issubclass(_final_class(module), (_compat.BatchNorm, BatchNormBase))
 
 
+def _has_kernel(module: torch_nn.Module) -> bool:
+    return issubclass(_final_class(module), (NormLayer, nn.LRN, *(kind.base for kind in KINDS)))
+
+
 def is_normalization(module: torch_nn.Module) -> bool:
     """Of any kind and library, and so by name. A block named after its norm has weights within."""
-    if is_batch_norm(module) or isinstance(module, Handled) or handled_class(module):
+    if _has_kernel(module) or handled_class(module):
         return True
     names = (cls.__name__ for cls in type(module).__mro__ if "nn.utils" not in cls.__module__)
     is_block = not is_parametrized(module) and any(c.state_dict() for c in module.children())
@@ -58,18 +57,18 @@ def is_ours(module: torch_nn.Module) -> bool:
 
 def obstacle(layer: torch_nn.Module) -> str | None:
     """Why a normalization layer has to stay as it is."""
-    has_kernel = is_batch_norm(layer) or isinstance(layer, torch_nn.LocalResponseNorm | nn.LRN)
     if isinstance(layer, torch_nn.CrossMapLRN2d):
         return "its window is not LRN's: it never drops channel 0"
     if isinstance(layer, Handled) or handled_class(layer):
         return None
-    if not has_kernel:
-        return f"{type(layer).__name__} is no batch norm or LRN that a handler knows"
+    if not _has_kernel(layer):
+        *others, last = (kind.name for kind in KINDS)
+        return f"{type(layer).__name__} is no {', '.join(others)} or {last} that a handler knows"
     if isinstance(layer, LazyModuleMixin):
         return "it is lazy, and has yet to see an input"
     if not is_builtin(layer):
         return f"{type(layer).__name__} has its own forward"
-    if is_ours(layer) or type(layer) in _DROP_INS:
+    if is_ours(layer) or type(layer) in DROP_INS:
         return None
     if is_parametrized(layer):
         return "it is parametrized"
@@ -77,7 +76,7 @@ def obstacle(layer: torch_nn.Module) -> str | None:
 
 
 def to_ours(layer: torch_nn.Module) -> None:
-    cls = _DROP_INS.get(type(layer)) or (None if is_ours(layer) else handled_class(layer))
+    cls = DROP_INS.get(type(layer)) or (None if is_ours(layer) else handled_class(layer))
     if cls is not None and not obstacle(layer):
         change_class(layer, cls)
 

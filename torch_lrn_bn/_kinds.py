@@ -1,0 +1,56 @@
+"""The table of the kinds of norm, which both routes and their reports read."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import _compat, nn
+from ._arguments import laid_out_as_by_torch
+from ._ops.batch_norm import BatchNorm
+from ._ops.norm.kind import Norm
+from ._ops.norm.running_stats import Tracking
+
+Arguments = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    function: Callable[..., Tensor]  # torch's
+    base: type  # of torch's layers
+    drop_ins: Mapping[type, type]
+    # What the function's arguments, by name, come to; None if they are unusual. LRN has neither,
+    # as it takes no add or activation.
+    norm_of: Callable[[Arguments], Norm | None] | None = None
+    laid_out: Callable[[Tensor], Tensor] | None = None  # the input, as torch's result will be
+
+
+def _batch_norm(a: Arguments) -> Norm | None:
+    of_input, mean, variance = a["training"], a["running_mean"], a["running_var"]
+    if type(of_input) is not bool or (mean is None) != (variance is None):
+        return None
+    tracking = Tracking(mean, variance, None, a["momentum"], guarded=False)
+    return BatchNorm(a["eps"], 1, of_input, tracking) if of_input or mean is not None else None
+
+
+def _namesakes(*names: str) -> dict[type, type]:
+    return {getattr(torch.nn, name): getattr(nn, name) for name in names}
+
+
+KINDS = (
+    Kind(
+        "batch norm",
+        F.batch_norm,
+        _compat.BatchNorm,
+        _namesakes("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm"),
+        _batch_norm,
+        laid_out_as_by_torch,
+    ),
+    Kind("LRN", F.local_response_norm, torch.nn.LocalResponseNorm, _namesakes("LocalResponseNorm")),
+)
+BY_FUNCTION: dict[object, Kind] = {kind.function: kind for kind in KINDS}
+DROP_INS = {stock: ours for kind in KINDS for stock, ours in kind.drop_ins.items()}
