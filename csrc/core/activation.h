@@ -66,7 +66,7 @@ class Activations {
   using F = typename Math::Scalar;
 
  public:
-  static LRN_BN_IN_KERNEL V value(Activation activation, V z, F negative_slope) {
+  static LRN_BN_IN_KERNEL V value(Activation activation, V z, V negative_slope) {
     switch (activation) {
       case Activation::kNone:
         break;
@@ -75,7 +75,7 @@ class Activations {
       case Activation::kRelu6:
         return clamp(z, 0, 6);
       case Activation::kLeakyRelu:
-        return Math::where_at_most(z, 0, z * number(negative_slope), z);
+        return Math::where_at_most(z, 0, z * negative_slope, z);
       case Activation::kSilu:
         return Math::divide(z, one_plus_exp2(z * number(-kLog2E)));
       case Activation::kHardswish:
@@ -89,7 +89,7 @@ class Activations {
   }
 
   // `dy` times the derivative at `z`. Where that is flat, even an infinite `dy` gives 0.
-  static LRN_BN_IN_KERNEL V gradient(Activation activation, V dy, V z, F negative_slope) {
+  static LRN_BN_IN_KERNEL V gradient(Activation activation, V dy, V z, V negative_slope) {
     switch (activation) {
       case Activation::kNone:
         break;
@@ -98,7 +98,7 @@ class Activations {
       case Activation::kRelu6:
         return Math::zero_where_at_most(Math::zero_where_at_most(dy, z, 0), -z, -6);
       case Activation::kLeakyRelu:
-        return Math::where_at_most(z, 0, dy * number(negative_slope), dy);
+        return Math::where_at_most(z, 0, dy * negative_slope, dy);
       case Activation::kSilu:
         return dy * gated_slope(z * number(-kLog2E), z);
       case Activation::kHardswish: {
@@ -116,6 +116,11 @@ class Activations {
       }
     }
     return dy;
+  }
+
+  // `dy` times the derivative of a leaky ReLU by its slope.
+  static LRN_BN_IN_KERNEL V slope_gradient(V dy, V z) {
+    return Math::zero_where_at_most(dy * z, -z, 0);
   }
 
  private:

@@ -90,6 +90,7 @@ struct BatchNormArgs {
   double negative_slope;
   RunningStats running;  // moved by its momentum, unless the batch is empty
   bool tracks_biased_variance;
+  ChannelVector slopes;  // PReLU's, in place of negative_slope
 };
 
 // dz below is the gradient of z, the value before the activation.
@@ -124,6 +125,79 @@ struct BatchNormGradArgs {
   const double* total_count;  // kApplyGathered
   double negative_slope;
   const void* side_input;  // may be null, and is where `y` is given
+  ChannelVector slopes;    // PReLU's, in place of negative_slope
+  double* slope_terms;     // output of the phases that take sums, [channels]; may be null
+};
+
+// The full-size tensors of a norm's forward pass, and of its backward pass.
+struct OutputTensors {
+  Activation activation;
+  const void* x;
+  const void* side_input;  // may be null
+  void* y;
+};
+
+struct GradTensors {
+  Activation activation;
+  const void* dy;
+  const void* x;           // null where it is not needed
+  const void* y;           // for an activation that is a mask; null: z is recomputed from x
+  const void* side_input;  // may be null, and is where `y` is given
+  void* dz;                // the side input's gradient; may be null
+  void* dx;                // may be null
+};
+
+// Samples lie one after another, and none is empty. Channel c of sample n is the tensor's channel
+// n * sample.channels + c, and so for the groups.
+struct Groups {
+  int64_t samples;
+  Extent sample;
+  int64_t size;  // channels in a group
+
+  LRN_BN_HOST_DEVICE int64_t in_sample() const { return sample.channels / size; }
+  LRN_BN_HOST_DEVICE int64_t all_channels() const { return samples * sample.channels; }
+  // As in channels first. The tensor is then also one sample with all the channels.
+  LRN_BN_HOST_DEVICE bool are_contiguous() const { return sample.outer == 1; }
+};
+
+struct GroupNorm {
+  Groups groups;
+  DType dtype;
+  double epsilon;
+  double negative_slope;
+  ChannelMatrix scale;   // absent: 1
+  ChannelMatrix offset;  // absent: 0
+  ChannelMatrix slopes;  // PReLU's, in place of negative_slope
+  ChannelMatrix mean;    // by group, as is `variance`; absent: to be taken of x
+  ChannelMatrix variance;
+};
+
+struct GroupNormArgs {
+  GroupNorm norm;
+  OutputTensors tensors;
+  double* mean;  // outputs by group, where the norm has none
+  double* variance;
+};
+
+// The terms are outputs, one for each of the tensor's channels.
+struct GroupNormGradArgs {
+  GroupNorm norm;
+  GradTensors tensors;
+  double* scale_terms;
+  double* offset_terms;
+  double* slope_terms;  // may be null
+};
+
+// Value i of a parameter's gradient is the sum of terms i, i + size, i + 2 * size and so on.
+struct ParameterGrad {
+  const double* terms;
+  ChannelVector values;
+  int64_t size;  // 0: there is none
+};
+
+struct ParameterGradsArgs {
+  int64_t terms;  // of each
+  ParameterGrad grads[3];
 };
 
 }  // namespace lrn_bn

@@ -7,64 +7,16 @@
 // coefficients from `normalizer` and evaluate z with the same operations.
 #pragma once
 
-#include <cfloat>
-#include <cmath>
-
-#include "core/args.h"
-#include "core/moments.h"
+#include "core/normalizer.h"
 
 namespace lrn_bn {
 
-template <class F>
-struct Normalizer {
-  F mean;
-  F gain;
-  F offset;
-};
-
-template <class F>
-struct GradCorrection {
-  F mean_dz;
-  F slope;
-};
-
-struct GradSums {
-  double dz;
-  double dz_centered;  // sum(dz * (x - mean)), with the mean rounded to F
-};
-
-// Keeps a finite factor finite, so that a tiny epsilon still gives 0 * factor = 0.
-template <class F>
-LRN_BN_HOST_DEVICE F saturate(double value) {
-  if (sizeof(F) == sizeof(float) && fabs(value) > FLT_MAX && is_finite(value)) {
-    return value > 0 ? FLT_MAX : -FLT_MAX;
-  }
-  return static_cast<F>(value);
-}
-
-// A variance as the reserves of type F hold it, unless it is beyond their range.
-template <class F>
-LRN_BN_HOST_DEVICE double rounded_variance(double variance) {
-  return variance >= FLT_MIN && variance <= FLT_MAX ? static_cast<F>(variance) : variance;
-}
-
-// What rounding the mean to F loses.
-template <class F>
-LRN_BN_HOST_DEVICE double mean_remainder(double mean) {
-  return is_finite(mean) ? mean - static_cast<F>(mean) : 0;
-}
-
-// The mean's remainder moves the offset only where it would show, hundreds of deviations from 0.
-// So on other data, statistics that were rounded to F give the same z to the bit.
 template <class F, class Args>
 LRN_BN_HOST_DEVICE Normalizer<F> normalizer(const Args& args, int64_t channel, double mean,
                                             double variance) {
   const double padded_variance = rounded_variance<F>(variance) + args.epsilon;
   const double gain = args.scale.get_or(channel, 1) * inverse_root<F>(padded_variance);
-  const double remainder = mean_remainder<F>(mean);
-  double offset = args.offset.get_or(channel, 0);
-  if (remainder * remainder > 0x1p-32 * padded_variance) offset -= remainder * gain;
-  return {static_cast<F>(mean), saturate<F>(gain), static_cast<F>(offset)};
+  return make_normalizer<F>(mean, padded_variance, gain, args.offset.get_or(channel, 0));
 }
 
 // Writes a channel's statistics outputs, if `writes`. `moments` is read with Statistics::kOfBatch
@@ -131,10 +83,9 @@ LRN_BN_HOST_DEVICE bool reads_x(const BatchNormGradArgs& args) {
          (args.activation != Activation::kNone && args.y == nullptr);
 }
 
-// Whether the second pass can take dz as the first one wrote it, with no digit lost to 16 bits.
-template <class T>
-LRN_BN_HOST_DEVICE bool rereads_dz(const BatchNormGradArgs& args) {
-  return args.dz != nullptr && (sizeof(T) > 2 || is_mask(args.activation));
+inline GradTensors tensors_of(const BatchNormGradArgs& args) {
+  return {args.activation, args.dy, reads_x(args) ? args.x : nullptr, args.y, args.side_input,
+          args.dz,         args.dx};
 }
 
 // Writes a channel's gradient outputs, if `writes`. `sums` is read where takes_sums, and the result
@@ -167,10 +118,7 @@ LRN_BN_HOST_DEVICE GradCorrection<F> finish_grad_sums(const BatchNormGradArgs& a
     }
   }
   if (!corrects_dx(args.phases) || count == 0) return {0, 0};
-  const double share = inverse<F>(count);
-  const double slope = sums.dz_centered * share * inverse_std * inverse_std;
-  const double mean_dz = sums.dz * share - (remainder != 0 ? remainder * slope : 0);
-  return {static_cast<F>(mean_dz), saturate<F>(slope)};
+  return make_correction<F>(sums, count, inverse_std, remainder);
 }
 
 }  // namespace lrn_bn

@@ -43,4 +43,15 @@ struct ChannelVector {
   }
 };
 
+// One value a sample and channel, or group. A stride of 0 gives all of them the same value.
+struct ChannelMatrix {
+  ChannelVector values;
+  int64_t sample_stride = 0;
+  int64_t channel_stride = 0;
+
+  LRN_BN_HOST_DEVICE double get_or(int64_t sample, int64_t channel, double if_absent) const {
+    return values.get_or(sample * sample_stride + channel * channel_stride, if_absent);
+  }
+};
+
 }  // namespace lrn_bn

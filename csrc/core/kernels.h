@@ -47,6 +47,12 @@ struct Kernels {
   void (*relu_grad)(const ReluGradArgs&, Context&);
   // What has left the device unusable, or null.
   const char* (*device_fault)();
+  // These two take `slopes`.
+  void (*batch_norm_prelu)(const BatchNormArgs&, Context&);
+  void (*batch_norm_prelu_grad)(const BatchNormGradArgs&, Context&);
+  void (*group_norm)(const GroupNormArgs&, Context&);
+  void (*group_norm_grad)(const GroupNormGradArgs&, Context&);
+  void (*parameter_grads)(const ParameterGradsArgs&, Context&);
 };
 
 // The table's entries, which each kernel library defines: one an instruction set, and one for CUDA.
@@ -61,6 +67,11 @@ void update_running_stats(const RunningStatsArgs& args, Context& context);
 void relu(const ReluArgs& args, Context& context);
 void relu_grad(const ReluGradArgs& args, Context& context);
 const char* device_fault();
+void batch_norm_prelu(const BatchNormArgs& args, Context& context);
+void batch_norm_prelu_grad(const BatchNormGradArgs& args, Context& context);
+void group_norm(const GroupNormArgs& args, Context& context);
+void group_norm_grad(const GroupNormGradArgs& args, Context& context);
+void parameter_grads(const ParameterGradsArgs& args, Context& context);
 
 }  // namespace entries
 }  // namespace lrn_bn

@@ -1,152 +1,12 @@
 // Batch norm's forward phases: statistics, then apply.
-#include <atomic>
 #include <optional>
 
-#include "cpu/activator.h"
+#include "core/batch_norm_channel.h"
+#include "cpu/moments_taker.h"
+#include "cpu/norm_phases.h"
 
 namespace lrn_bn::cpu {
 namespace {
-
-// Sums x - shift and its square. The shift is kept in the table's row for the mean.
-template <class T>
-struct ShiftedSumsPass {
-  using V = Vec<Compute<T>>;
-  static constexpr int kCoefficients = kMean + 1;
-  static constexpr int kSums = 2;
-  static constexpr int kStreams = streams_for<T>(4);
-
-  const T* x;
-
-  template <class Place>
-  void operator()(Place place, const V* coefficients, V* sums) const {
-    const V shifted = keep(load(x, place) - coefficients[kMean], place.lanes);
-    sums[0] = sums[0] + shifted;
-    sums[1] = fma(shifted, shifted, sums[1]);
-  }
-};
-
-template <class T, Activation kActivation>
-struct ApplyPass {
-  using V = Vec<Compute<T>>;
-  static constexpr int kCoefficients = kOffset + 1;
-  static constexpr int kSums = 0;
-  static constexpr int kStreams = streams_for<T>(2);
-
-  const T* x;
-  Activator<T, kActivation> activator;
-  Destination<T> y;
-
-  template <class Place>
-  void operator()(Place place, const V* coefficients, V*) const {
-    const V centered = load(x, place) - coefficients[kMean];
-    y.store(activator.value(activator.input(place, centered, coefficients)), place);
-  }
-};
-
-// Takes each channel's moments in one pass, as sums around a shift that is near its mean.
-template <class T>
-class MomentsTaker {
-  using F = Compute<T>;
-
- public:
-  MomentsTaker(const Tiling& tiling, const ChannelTable<F>& table, const void* x)
-      : tiling_(tiling),
-        table_(table),
-        x_(static_cast<const T*>(x)),
-        sums_(tiling),
-        moments_(tiling.extent().channels) {}
-
-  void take(const Share& share) const {
-    share.for_channels([&](Range channels) { guess_shifts(channels); });
-    if (!sum_around_shifts(share)) sum_around_shifts(share);
-  }
-
-  const Moments& operator[](int64_t channel) const { return moments_[channel]; }
-
- private:
-  // The variance is a difference of two terms, which may be this many times its size.
-  static constexpr double kMostCancellation = 16;
-
-  // The median of three values: exact for a constant channel, and blind to one outlier.
-  void guess_shifts(Range channels) const {
-    const Extent extent = tiling_.extent();
-    F* shifts = table_[kMean];
-    if (extent.size() == 0) return;
-    const T* samples[3];
-    for (int i = 0; i < 3; ++i) {
-      const int64_t o = extent.outer * (3 * i + 2) / 11, at = extent.inner * (2 * i + 1) / 7;
-      samples[i] = x_ + o * extent.channels * extent.inner + at;
-    }
-    for (int64_t c = channels.begin; c < channels.end; ++c) {
-      const int64_t at = c * extent.inner;
-      const F a = widen(samples[0][at]), b = widen(samples[1][at]), last = widen(samples[2][at]);
-      shifts[c] = std::max(std::min(a, b), std::min(std::max(a, b), last));
-    }
-  }
-
-  // Returns false after moving any shift that proved too far from its channel's mean. Summing
-  // again gives the other channels the same bits.
-  bool sum_around_shifts(const Share& share) const {
-    share.for_tiles(
-        [&](const Tile& tile) { walk(tiling_, tile, table_, ShiftedSumsPass<T>{x_}, &sums_); });
-    const double count = static_cast<double>(tiling_.extent().values_per_channel());
-    std::atomic<bool> accurate{true};
-    share.for_channels([&](Range channels) {
-      const auto [sum, sum_of_squares] = sums_.total(channels);
-      for (int64_t c = channels.begin; c < channels.end; ++c) {
-        F& shift = table_[kMean][c];
-        moments_[c] = count == 0
-                          ? Moments{0, 0, 0}
-                          : moments_from_shifted_sums(count, shift, sum[c], sum_of_squares[c]);
-        if (squares_left_the_range(sum[c], sum_of_squares[c], count)) {
-          moments_[c] = moments_in_double(c, shift + sum[c] / count);
-        } else if (sum_of_squares[c] > kMostCancellation * moments_[c].m2) {
-          shift = static_cast<F>(moments_[c].mean);
-          accurate.store(false, std::memory_order_relaxed);
-        }
-      }
-    });
-    return accurate;
-  }
-
-  static bool squares_left_the_range(double sum, double sum_of_squares, double count) {
-    if (sizeof(F) == sizeof(double) || sum == 0 || !is_finite(sum)) return false;
-    return !is_finite(sum_of_squares) || sum_of_squares < count * 0x1p-100;
-  }
-
-  Moments moments_in_double(int64_t channel, double shift) const {
-    const Extent extent = tiling_.extent();
-    double sum = 0, sum_of_squares = 0;
-    for (int64_t o = 0; o < extent.outer; ++o) {
-      const T* plane = x_ + (o * extent.channels + channel) * extent.inner;
-      for (int64_t i = 0; i < extent.inner; ++i) {
-        const double shifted = widen(plane[i]) - shift;
-        sum += shifted;
-        sum_of_squares += shifted * shifted;
-      }
-    }
-    return moments_from_shifted_sums(extent.values_per_channel(), shift, sum, sum_of_squares);
-  }
-
-  const Tiling& tiling_;
-  const ChannelTable<F>& table_;
-  const T* x_;
-  SlabSums sums_;
-  Buffer<Moments> moments_;
-};
-
-template <class T>
-void apply(const BatchNormArgs& args, const Tiling& tiling, const Tile& tile,
-           const ChannelTable<Compute<T>>& table, const Destination<T>& y) {
-  with_activation(args.activation, [&](auto activation) {
-    const ApplyPass<T, activation()> pass{
-        static_cast<const T*>(args.x),
-        {static_cast<const T*>(args.side_input), static_cast<Compute<T>>(args.negative_slope)},
-        y};
-    walk(tiling, tile, table, pass);
-  });
-  y.finish();
-}
 
 template <class T>
 void take_moments(const MomentsArgs& args, Context& context) {
@@ -172,10 +32,14 @@ void forward(const BatchNormArgs& args, Context& context) {
     share.for_channels([&](Range channels) {
       for (int64_t c = channels.begin; c < channels.end; ++c) {
         set_normalizer(table, c, finish_statistics<F>(args, c, reduces ? (*taker)[c] : Moments{}));
+        table[kLeak][c] = static_cast<F>(args.slopes.get_or(c, args.negative_slope));
       }
     });
     if (!applies) return;
-    const auto apply_tile = [&](const Tile& tile) { apply<T>(args, tiling, tile, table, y); };
+    const auto apply_tile = [&](const Tile& tile) {
+      write_output<T>({tiling, tile, table, y}, {args.activation, args.x, args.side_input, args.y});
+      y.finish();
+    };
     reduces ? share.for_tiles_backwards(apply_tile) : share.for_tiles(apply_tile);
   });
 }
@@ -194,6 +58,8 @@ void batch_norm(const BatchNormArgs& args, Context& context) {
   with_float_type(args.dtype,
                   [&](auto element) { cpu::forward<decltype(element)>(args, context); });
 }
+
+void batch_norm_prelu(const BatchNormArgs& args, Context& context) { batch_norm(args, context); }
 
 void update_running_stats(const RunningStatsArgs& args, Context&) {
   if (args.batch_is_empty()) return;

@@ -7,8 +7,9 @@
 
 namespace lrn_bn::cpu {
 
-// The rows of a table of coefficients. A phase reads the first few.
-enum Coefficient { kMean, kGain, kOffset, kMeanDz, kSlope, kAllCoefficients };
+// The rows of a table of coefficients. A phase reads a few neighbours. kLeak is a leaky ReLU's
+// slope.
+enum Coefficient { kLeak, kMean, kGain, kOffset, kMeanDz, kSlope, kWeight, kAllCoefficients };
 
 // A few rows of one value a channel.
 template <class F>
@@ -25,33 +26,44 @@ class ChannelTable {
   Buffer<F> values_;
 };
 
-constexpr int kMostSums = 2;
+constexpr int kMostSums = 3;
 using SumRows = std::array<double*, kMostSums>;
 
-// The two sums of every channel in every slab.
+// So many sums of every channel in every slab.
 class SlabSums {
  public:
-  explicit SlabSums(const Tiling& tiling)
-      : slabs_(tiling.extent().size() == 0 ? 0 : tiling.slabs()),
-        table_(2 * tiling.slabs(), tiling.extent().channels) {}
+  SlabSums(const Tiling& tiling, int sums)
+      : sums_(sums),
+        slabs_(tiling.extent().size() == 0 ? 0 : tiling.slabs()),
+        table_(sums * tiling.slabs(), tiling.extent().channels) {}
 
   SumRows cleared(int64_t slab, Range channels) const {
-    const SumRows rows{table_[2 * slab], table_[2 * slab + 1]};
-    for (double* row : rows) std::fill(row + channels.begin, row + channels.end, 0.0);
+    const SumRows rows = rows_of(slab);
+    for (int s = 0; s < sums_; ++s)
+      std::fill(rows[s] + channels.begin, rows[s] + channels.end, 0.0);
     return rows;
   }
 
   // Adds up the slabs, in order.
   SumRows total(Range channels) const {
     if (slabs_ == 0) return cleared(0, channels);
-    for (int64_t row = 2; row < 2 * slabs_; ++row) {
-      double *total = table_[row % 2], *term = table_[row];
-      for (int64_t c = channels.begin; c < channels.end; ++c) total[c] += term[c];
+    for (int64_t slab = 1; slab < slabs_; ++slab) {
+      for (int s = 0; s < sums_; ++s) {
+        double *total = table_[s], *term = table_[slab * sums_ + s];
+        for (int64_t c = channels.begin; c < channels.end; ++c) total[c] += term[c];
+      }
     }
-    return {table_[0], table_[1]};
+    return rows_of(0);
   }
 
  private:
+  SumRows rows_of(int64_t slab) const {
+    SumRows rows{};
+    for (int s = 0; s < sums_; ++s) rows[s] = table_[slab * sums_ + s];
+    return rows;
+  }
+
+  int sums_;
   int64_t slabs_;
   ChannelTable<double> table_;
 };

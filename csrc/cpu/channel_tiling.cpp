@@ -15,13 +15,6 @@ constexpr int64_t kShortestRunBytes = 8192;  // shorter runs defeat the hardware
 constexpr int64_t kFewestRowsInSlab = 128;
 constexpr int64_t kMostColumnSlabs = 256;
 
-// Powers of two divide evenly between the usual numbers of threads.
-int64_t power_of_two_at_most(int64_t n) {
-  int64_t power = 1;
-  while (2 * power <= n) power *= 2;
-  return power;
-}
-
 // Larger tiles have longer streams, once there are enough tiles to go round.
 int64_t tiles_for(const Extent& extent) {
   const int64_t most = extent.size() / kSmallestTile;

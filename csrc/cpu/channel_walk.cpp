@@ -100,7 +100,7 @@ void walk_planes(const Tiling& tiling, const Tile& tile, const ChannelTable<F>& 
     block.planes = channels.size();
     block.length = part.size();
     block.run_position = (channels.begin - tile.channels.begin) * length + part.begin;
-    block.coefficients = table[0] + channels.begin;
+    block.coefficients = table[pass.first_row] + channels.begin;
     sweeper.run(block.planes, [&](int s, int64_t plane, Vec<F> sums) {
       totals[s][channels.begin + plane] += sum_lanes(sums);
     });
@@ -139,7 +139,7 @@ class ColumnWalk {
     block.lookahead = lookahead(tiling_.prefetch_distance(), fold_ * row_, block.pitch);
     for (int k = 0; k < pass.coefficients; ++k) {
       alignas(64) F by_column[kMaxColumns];
-      spread(table[k], by_column);
+      spread(table[pass.first_row + k], by_column);
       for (int64_t i = 0; i < padded_width_; i += kLanes<F>) {
         store(coefficients_ + i * pass.coefficients + k * kLanes<F>, load(by_column + i));
       }

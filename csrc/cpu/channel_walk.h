@@ -1,6 +1,7 @@
 // Walks a tile in either layout, so that each phase of a norm is written once, as a Pass:
 //
-//   static constexpr int kCoefficients;  // how many rows of the ChannelTable it reads
+//   static constexpr int kFirstRow;      // of the ChannelTable, that it reads
+//   static constexpr int kCoefficients;  // how many rows it reads
 //   static constexpr int kSums;          // how many sums a channel it adds to
 //   static constexpr int kStreams;       // the most rows that it takes at once: 1, 2 or 4
 //   void operator()(Place<Lanes> place, const Vec* coefficients, Vec* sums) const;
@@ -80,7 +81,7 @@ struct Visitor {
   template <class Load>
   LRN_BN_INLINE void load_coefficients(Load load_one) {
 #pragma GCC unroll 8
-    for (int k = 0; k < Pass::kCoefficients; ++k) coefficients[k] = load_one(k);
+    for (int k = 0; k < Pass::kCoefficients; ++k) coefficients[Pass::kFirstRow + k] = load_one(k);
   }
 
   // Runs `visits` with the sums at `place` in registers.
@@ -153,6 +154,7 @@ template <class F>
 struct ErasedPass {
   const void* pass;
   void (*sweep)(const void* pass, const Block<F>& block);
+  int first_row;
   int coefficients;
   int sums;
   int64_t streams;
@@ -168,7 +170,8 @@ void walk(const Tiling& tiling, const Tile& tile, const ChannelTable<F>& table, 
           const SlabSums* sums = nullptr) {
   const auto sweep = tiling.by_columns() ? sweep_columns<Pass, F> : sweep_planes<Pass, F>;
   walk_erased<F>(tiling, tile, table,
-                 {&pass, sweep, Pass::kCoefficients, Pass::kSums, Pass::kStreams}, sums);
+                 {&pass, sweep, Pass::kFirstRow, Pass::kCoefficients, Pass::kSums, Pass::kStreams},
+                 sums);
 }
 
 }  // namespace lrn_bn::cpu

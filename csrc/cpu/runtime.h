@@ -31,6 +31,13 @@ inline Range piece(int64_t size, int64_t parts, Range which, int64_t unit = 1) {
   return {cut(which.begin), cut(which.end)};
 }
 
+// Powers of two divide evenly between the usual numbers of threads.
+inline int64_t power_of_two_at_most(int64_t n) {
+  int64_t power = 1;
+  while (2 * power <= n) power *= 2;
+  return power;
+}
+
 // Below this many elements, waking another thread costs more than it saves.
 constexpr int64_t kElementsPerThread = 16384;
 

@@ -2,7 +2,7 @@
 // way in every thread, and each lane only selects.
 #pragma once
 
-#include "core/batch_norm_channel.h"
+#include "core/normalizer.h"
 #include "cuda/approximate.cuh"
 
 namespace lrn_bn::cuda {
@@ -55,22 +55,30 @@ struct Activator {
 
   template <int kLanes>
   LRN_BN_DEVICE void apply(F (&z)[kLanes]) const {
-    const F slope = negative_slope;
+    apply(z, [slope = negative_slope](int) { return slope; });
+  }
+
+  template <int kLanes, class Leaks>
+  LRN_BN_DEVICE void apply(F (&z)[kLanes], Leaks leak_of) const {
     with_activation(activation, [&](auto which) {
 #pragma unroll
       for (int lane = 0; lane < kLanes; ++lane) {
-        z[lane] = Formulas::value(decltype(which)::value, z[lane], slope);
+        z[lane] = Formulas::value(decltype(which)::value, z[lane], leak_of(lane));
       }
     });
   }
 
   template <int kLanes>
   LRN_BN_DEVICE void take_back(F (&dy)[kLanes], const F (&z)[kLanes]) const {
-    const F slope = negative_slope;
+    take_back(dy, z, [slope = negative_slope](int) { return slope; });
+  }
+
+  template <int kLanes, class Leaks>
+  LRN_BN_DEVICE void take_back(F (&dy)[kLanes], const F (&z)[kLanes], Leaks leak_of) const {
     with_activation(activation, [&](auto which) {
 #pragma unroll
       for (int lane = 0; lane < kLanes; ++lane) {
-        dy[lane] = Formulas::gradient(decltype(which)::value, dy[lane], z[lane], slope);
+        dy[lane] = Formulas::gradient(decltype(which)::value, dy[lane], z[lane], leak_of(lane));
       }
     });
   }

@@ -1,4 +1,5 @@
 // Batch norm's backward pass: dz and its sums, then dx.
+#include "core/batch_norm_channel.h"
 #include "cuda/activation.cuh"
 #include "cuda/sweep.cuh"
 
@@ -33,6 +34,7 @@ template <class T>
 struct SumsPass {
   using F = Compute<T>;
   using Coefficients = Normalizer<F>;
+  static constexpr bool kHasSamples = false;
   static constexpr int kInFlight = 4;
   static constexpr Summing kSumming = Summing::kPlain;
 
@@ -83,6 +85,7 @@ struct TrainingDxPass {
     Normalizer<F> normalizer;
     GradCorrection<F> correction;
   };
+  static constexpr bool kHasSamples = false;
   static constexpr int kInFlight = 4;
   static constexpr Summing kSumming = Summing::kNone;
 

@@ -30,19 +30,18 @@ class ColumnWalk {
     int tile_rows;
 
     int threads() const { return kBlock; }
-    Extent partials() const {
+    LRN_BN_HOST_DEVICE Extent partials() const {
       return {schedule.splits * slices_per_row, extent.channels, extent.inner};
     }
   };
 
-  static Plan plan(const Extent& extent, Sweep kind) {
+  static Plan plan(const Extent& extent, Sweep kind, int64_t wave) {
     constexpr int64_t kNarrowestRow = 8 * kLanes;
     const int64_t slice = extent.channels * extent.inner;
     const int64_t slices =
         round_up(ceil_div(kNarrowestRow, slice), kLanes / std::gcd<int64_t>(slice, kLanes));
     const int64_t width = slices * slice;
     const int64_t packs = width / kLanes;
-    const int64_t wave = wave_of_blocks();
     // Each block of a second pass reads its tile's partial sums, so narrower tiles read fewer.
     const int64_t affordable = larger<int64_t>(extent.size() * sizeof(T) / 8, 8 << 20);
     const auto reread = [&](int64_t tile) {
@@ -57,7 +56,7 @@ class ColumnWalk {
     const int tile_rows = kBlock / tile_packs;
     // Every block writes a tile of partial sums, so one wave is best where the tiles fill it well.
     const Schedule schedule = make_schedule(tiles, ceil_div(extent.size(), width * tile_rows),
-                                            tiles <= wave / 8 ? 1 : 8, kind);
+                                            tiles <= wave / 8 ? 1 : 8, kind, wave);
     const int64_t stride = schedule.step_stride() * tile_rows * width;
     return {extent, schedule, extent.size(), slices, width, stride, tile_packs, tile_rows};
   }
@@ -67,16 +66,16 @@ class ColumnWalk {
       round_up(2 * kLanes * (kWarp + 1) * sizeof(Coefficients), 16);
   static constexpr size_t kSumBytes = kLanes * (kBlock + 1) * sizeof(SumPair<F>);
 
-  LRN_BN_DEVICE explicit ColumnWalk(const Plan& plan) : plan_(plan) {
-    first_column_ = plan.schedule.tile() * plan.tile_packs * kLanes;
+  LRN_BN_DEVICE ColumnWalk(const Plan& plan, unsigned block) : plan_(plan), block_(block) {
+    first_column_ = plan.schedule.tile(block_) * plan.tile_packs * kLanes;
     columns_ = smaller<int64_t>(plan.width - first_column_, plan.tile_packs * kLanes);
     pack_ = threadIdx.x % plan.tile_packs;
     const int row = threadIdx.x / plan.tile_packs;
     const bool has_work = row < plan.tile_rows && pack_ * kLanes < columns_;
     if (!has_work) pack_ = 0;
     end_ = has_work ? plan.size : 0;
-    position = (plan.schedule.first_step() * plan.tile_rows + row) * plan.width + first_column_ +
-               pack_ * kLanes;
+    position = (plan.schedule.first_step(block_) * plan.tile_rows + row) * plan.width +
+               first_column_ + pack_ * kLanes;
   }
 
   LRN_BN_DEVICE Spot next() {
@@ -102,12 +101,13 @@ class ColumnWalk {
     const int inner = static_cast<int>(plan_.extent.inner), column = threadIdx.x;
     const int lead = static_cast<int>(first_column_ % inner);
     const int count = smaller<int64_t>((lead + columns_ - 1) / inner + 1, channels);
-    finish_in_block(
-        partials, first_column_ / inner % channels, count, sum_space,
-        [&](int64_t channel, const Sums& sums) {
-          const bool is_home = within<int64_t>(channel * inner - first_column_, columns_);
-          by_channel[threadIdx.x] = compute(channel, sums, is_home && plan_.schedule.split() == 0);
-        });
+    finish_in_block(partials, first_column_ / inner % channels, count, sum_space,
+                    [&](int64_t channel, const Sums& sums) {
+                      const bool is_home =
+                          within<int64_t>(channel * inner - first_column_, columns_);
+                      by_channel[threadIdx.x] =
+                          compute(channel, sums, is_home && plan_.schedule.split(block_) == 0);
+                    });
     __syncthreads();
     if (column < columns_) {
       shared[column % kLanes * (kWarp + 1) + column / kLanes] =
@@ -129,13 +129,14 @@ class ColumnWalk {
     const SumPair<F>* top = shared + column % kLanes * (kBlock + 1) + column / kLanes;
     Accumulator<F> total;
     for (int row = 0; row < plan_.tile_rows; ++row) total.add(top[row * plan_.tile_packs]);
-    partials[plan_.schedule.split() * plan_.width + first_column_ + column] = total.total();
+    partials[plan_.schedule.split(block_) * plan_.width + first_column_ + column] = total.total();
   }
 
   int64_t position;  // the offset of the next pack
 
  private:
   const Plan& plan_;
+  const unsigned block_;
   int64_t first_column_;
   int64_t end_;
   int columns_;

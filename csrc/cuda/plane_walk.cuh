@@ -27,15 +27,16 @@ class PlaneWalk {
     int block_threads;
 
     int threads() const { return block_threads; }
-    Extent partials() const { return {schedule.splits, extent.channels, 1}; }
+    LRN_BN_HOST_DEVICE Extent partials() const { return {schedule.splits, extent.channels, 1}; }
   };
 
-  static Plan plan(const Extent& extent, Sweep kind) {
+  static Plan plan(const Extent& extent, Sweep kind, int64_t wave) {
     const int64_t worst_lead = extent.inner % kLanes == 0 ? 0 : kLanes - 1;
     const int64_t slots = ceil_div(extent.inner + worst_lead, kLanes);
     const int64_t packs = extent.outer * slots;
     const int threads = smaller<int64_t>(round_up(ceil_div(packs, 4), kWarp), kBlock);
-    const Schedule schedule = make_schedule(extent.channels, ceil_div(packs, threads), 8, kind);
+    const Schedule schedule =
+        make_schedule(extent.channels, ceil_div(packs, threads), 8, kind, wave);
     const int64_t stride = schedule.step_stride() * threads;
     const int64_t slot_stride = (stride % slots + slots) % slots;
     const int64_t slice = extent.channels * extent.inner;
@@ -47,9 +48,10 @@ class PlaneWalk {
   static constexpr size_t kCoefficientBytes = round_up(sizeof(Coefficients), 16);
   static constexpr size_t kSumBytes = kTeamSumBytes<F>;
 
-  LRN_BN_DEVICE explicit PlaneWalk(const Plan& plan) : plan_(plan) {
-    const int64_t pack = plan.schedule.first_step() * blockDim.x + threadIdx.x;
-    position.plane = pack / plan.slots * plan.slice + plan.schedule.tile() * plan.extent.inner;
+  LRN_BN_DEVICE PlaneWalk(const Plan& plan, unsigned block) : plan_(plan), block_(block) {
+    const int64_t pack = plan.schedule.first_step(block_) * blockDim.x + threadIdx.x;
+    position.plane =
+        pack / plan.slots * plan.slice + plan.schedule.tile(block_) * plan.extent.inner;
     position.slot = pack % plan.slots;
   }
 
@@ -75,9 +77,9 @@ class PlaneWalk {
   LRN_BN_DEVICE void share(const Partials<F>& partials, Function compute, SumPair<F>* sum_space,
                            Coefficients (&mine)[kChannelsPerThread]) const {
     Coefficients* const shared = shared_memory<Coefficients>();
-    finish_in_block(partials, plan_.schedule.tile(), 1, sum_space,
+    finish_in_block(partials, plan_.schedule.tile(block_), 1, sum_space,
                     [&](int64_t channel, const Sums& sums) {
-                      *shared = compute(channel, sums, plan_.schedule.split() == 0);
+                      *shared = compute(channel, sums, plan_.schedule.split(block_) == 0);
                     });
     __syncthreads();
     mine[0] = *shared;
@@ -89,7 +91,7 @@ class PlaneWalk {
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) lanes.add(sums[lane]);
     const SumPair<F> total = block_sum(lanes.total(), shared);
-    if (threadIdx.x == 0) partials[plan_.schedule.block()] = total;
+    if (threadIdx.x == 0) partials[block_] = total;
   }
 
   struct {
@@ -99,6 +101,7 @@ class PlaneWalk {
 
  private:
   const Plan& plan_;
+  const unsigned block_;
 };
 
 }  // namespace lrn_bn::cuda

@@ -53,6 +53,11 @@ template <class F>
 struct Partials {
   SumPair<F>* data;
   Extent extent;
+
+  // Of several that lie one after another.
+  LRN_BN_HOST_DEVICE Partials later(int64_t count) const {
+    return {data + count * extent.size(), extent};
+  }
 };
 
 template <class F>

@@ -1,7 +1,9 @@
-// The one kernel behind every full-size pass of batch norm: a walk, and a Pass that has
+// The one kernel behind every full-size pass of a norm: a walk, and a Pass that has
 //   inputs                 the tensors to read
 //   Coefficients           what it needs to know of a channel, from coefficients(channel, sums,
 //                          writes), which is given the sums of the pass before
+//   kHasSamples            whether the extent may be that of each of several samples. It is then
+//                          asked for coefficients(sample, channel) instead.
 //   kInFlight              packs of each input that a thread loads at a time
 //   kSumming               whether and how it takes sums
 //   visit(spot, packs, coefficients, sums)
@@ -23,7 +25,8 @@ struct LaneCoefficients {
 enum class Summing {
   kNone,
   kPlain,
-  kCompensated  // for sums that will be subtracted from each other
+  kCompensated,  // for sums that will be subtracted from each other
+  kWithSlopes,   // plain, and a third sum in the first of a second pair for each lane
 };
 
 template <class T>
@@ -37,15 +40,31 @@ __global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
   using Coefficients = typename Pass<T>::Coefficients;
   constexpr int kInFlight = Pass<T>::kInFlight;
   constexpr int kTensors = sizeof(pass.inputs.data) / sizeof(T*);
-  Walk<T> walk(plan);
+  constexpr bool kHasSamples = Pass<T>::kHasSamples;
+  const unsigned block = plan.schedule.block_in_grid();
+  const unsigned blocks = kHasSamples ? static_cast<unsigned>(plan.schedule.blocks()) : 0;
+  const int64_t sample = kHasSamples ? block / blocks : 0, first = sample * plan.size;
+  const auto in_tensor = [&](const Spot& spot) { return Spot{first + spot.offset, spot.lanes}; };
+  Walk<T> walk(plan, block - static_cast<unsigned>(sample) * blocks);
   LaneCoefficients<Coefficients, Walk<T>::kChannelsPerThread> coefficients;
   auto* sum_space = shared_memory<SumPair<F>>(Walk<T>::template kCoefficientBytes<Coefficients>);
-  if constexpr (Pass<T>::kSumming != Summing::kNone) earlier.data = nullptr;
+  if constexpr (Pass<T>::kSumming != Summing::kNone || kHasSamples) earlier.data = nullptr;
   const auto compute = [&](int64_t channel, const Sums& sums, bool writes) {
-    return pass.coefficients(channel, sums, writes);
+    if constexpr (kHasSamples) {
+      return pass.coefficients(sample, channel);
+    } else {
+      return pass.coefficients(channel, sums, writes);
+    }
   };
   walk.share(earlier, compute, sum_space, coefficients.values);
-  LaneSums<T> sums = {};
+  LaneSums<T> sums = {}, slope_sums = {};
+  const auto visit = [&](const Spot& spot, const Pack<T>(&packs)[kTensors]) {
+    if constexpr (Pass<T>::kSumming == Summing::kWithSlopes) {
+      pass.visit(spot, packs, coefficients, sums, slope_sums);
+    } else {
+      pass.visit(spot, packs, coefficients, sums);
+    }
+  };
   Accumulator<F> totals[kPackSize<T>];
   const auto carry_over = [&] {
 #pragma unroll
@@ -60,7 +79,7 @@ __global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
     const auto start = walk.position;
     Spot spots[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) spots[i] = walk.next_assuming_whole();
+    for (int i = 0; i < kInFlight; ++i) spots[i] = in_tensor(walk.next_assuming_whole());
     const bool whole = pass.inputs.can_load_whole(spots);
     Pack<T> packs[kInFlight][kTensors] = {};
     if (whole) pass.inputs.load_whole(spots, packs);
@@ -71,7 +90,7 @@ __global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
       for (int i = 0; i < kInFlight; ++i) {
         if (spots[i].lanes == 0) continue;
         const Spot spot = {spots[i].offset, Walk<T>::kMasksLanes ? spots[i].lanes : kAllLanes<T>};
-        pass.visit(spot, packs[i], coefficients, sums);
+        visit(spot, packs[i]);
       }
       continue;
     }
@@ -82,11 +101,11 @@ __global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
     for (int done = 0; done < kInFlight; done += kFewer) {
       Spot fewer[kFewer];
 #pragma unroll
-      for (int i = 0; i < kFewer; ++i) fewer[i] = walk.next();
+      for (int i = 0; i < kFewer; ++i) fewer[i] = in_tensor(walk.next());
       Pack<T> fewer_packs[kFewer][kTensors];
       pass.inputs.load_by_lane(fewer, fewer_packs);
 #pragma unroll
-      for (int i = 0; i < kFewer; ++i) pass.visit(fewer[i], fewer_packs[i], coefficients, sums);
+      for (int i = 0; i < kFewer; ++i) visit(fewer[i], fewer_packs[i]);
     }
   }
   if constexpr (Pass<T>::kSumming == Summing::kCompensated) {
@@ -95,35 +114,46 @@ __global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
     for (int lane = 0; lane < kPackSize<T>; ++lane) sums[lane] = totals[lane].total();
   }
   if constexpr (Pass<T>::kSumming != Summing::kNone) {
-    if (partials != nullptr) walk.write_partials(sums, sum_space, partials);
+    if (partials != nullptr) {
+      walk.write_partials(sums, sum_space, partials + sample * plan.partials().size());
+    }
+  }
+  if constexpr (Pass<T>::kSumming == Summing::kWithSlopes) {
+    if (partials == nullptr || !pass.sums_slopes) return;
+    __syncthreads();
+    const int64_t place = gridDim.x / blocks + sample;
+    walk.write_partials(slope_sums, sum_space, partials + place * plan.partials().size());
   }
 }
 
 template <template <class> class Walk, class T, template <class> class Pass, class F>
 Partials<F> launch_sweep(const Extent& extent, const Pass<T>& pass, Sweep kind,
-                         const Partials<F>& earlier, Context& context) {
-  const auto plan = Walk<T>::plan(extent, kind);
+                         const Partials<F>& earlier, Context& context, int64_t samples) {
+  const auto plan = Walk<T>::plan(extent, kind, larger<int64_t>(wave_of_blocks() / samples, 1));
   Partials<F> partials = no_partials<F>(extent.channels);
   size_t shared = Walk<T>::template kCoefficientBytes<typename Pass<T>::Coefficients>;
   if (kind == Sweep::kSumming) {
-    partials = {scratch<SumPair<F>>(context, plan.partials().size()), plan.partials()};
+    int64_t sets = samples;
+    if constexpr (Pass<T>::kSumming == Summing::kWithSlopes) sets *= 1 + pass.sums_slopes;
+    partials = {scratch<SumPair<F>>(context, sets * plan.partials().size()), plan.partials()};
   }
   shared += kind == Sweep::kSumming ? Walk<T>::kSumBytes : kTeamSumBytes<F>;
-  launch(sweep_kernel<T, Walk, Pass>, {plan.schedule.blocks(), plan.threads(), shared}, context,
-         plan, pass, earlier, partials.data);
+  launch(sweep_kernel<T, Walk, Pass>, {samples * plan.schedule.blocks(), plan.threads(), shared},
+         context, plan, pass, earlier, partials.data);
   return partials;
 }
 
-// Launches nothing for an empty tensor.
+// Launches nothing for an empty tensor. It returns the first sample's partial sums, which the
+// others' follow, and then those for the slopes.
 template <class T, template <class> class Pass, class F>
 Partials<F> sweep(const Extent& extent, const Pass<T>& pass, Sweep kind, const Partials<F>& earlier,
-                  Context& context) {
+                  Context& context, int64_t samples = 1) {
   if (extent.size() == 0) return no_partials<F>(extent.channels);
   // Small planes would waste a plane walk's lanes and split its sectors between blocks, but a
   // column walk needs enough rows to outweigh the partial sums that it writes for each column.
   const bool large_planes = extent.inner >= 256 || (extent.inner >= 32 && extent.outer < 64);
-  return large_planes ? launch_sweep<PlaneWalk>(extent, pass, kind, earlier, context)
-                      : launch_sweep<ColumnWalk>(extent, pass, kind, earlier, context);
+  return large_planes ? launch_sweep<PlaneWalk>(extent, pass, kind, earlier, context, samples)
+                      : launch_sweep<ColumnWalk>(extent, pass, kind, earlier, context, samples);
 }
 
 }  // namespace lrn_bn::cuda

@@ -1,4 +1,4 @@
-// What the two ways of walking a tensor for batch norm have in common.
+// What the two ways of walking a tensor for a norm have in common.
 //
 // A walk cuts the tensor into tiles, and each tile into steps of one pack a thread. Several blocks
 // share a tile by taking its steps in turn, so the grid as a whole moves through memory in order.
@@ -12,7 +12,7 @@
 
 namespace lrn_bn::cuda {
 
-// The batch norm kernels are compiled for two blocks a multiprocessor, with deep loads.
+// The kernels are compiled for two blocks a multiprocessor, with deep loads.
 constexpr int kSweepBlocksPerMultiprocessor = 2;
 
 inline int64_t wave_of_blocks() { return kSweepBlocksPerMultiprocessor * multiprocessors(); }
@@ -29,25 +29,26 @@ struct Schedule {
   int steps;       // of each block
   bool backwards;
 
-  int64_t blocks() const { return tiles * splits; }
+  LRN_BN_HOST_DEVICE int64_t blocks() const { return tiles * splits; }
   LRN_BN_HOST_DEVICE int64_t step_stride() const { return backwards ? -splits : splits; }
 
-  LRN_BN_DEVICE unsigned block() const {
+  LRN_BN_DEVICE unsigned block_in_grid() const {
     return backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   }
-  LRN_BN_DEVICE int64_t tile() const { return block() % static_cast<unsigned>(tiles); }
-  LRN_BN_DEVICE int64_t split() const { return block() / static_cast<unsigned>(tiles); }
-  LRN_BN_DEVICE int64_t first_step() const {
-    return split() + (backwards ? (steps - 1) * splits : 0);
+  // These take a block's number within its sample.
+  LRN_BN_DEVICE int64_t tile(unsigned block) const { return block % static_cast<unsigned>(tiles); }
+  LRN_BN_DEVICE int64_t split(unsigned block) const { return block / static_cast<unsigned>(tiles); }
+  LRN_BN_DEVICE int64_t first_step(unsigned block) const {
+    return split(block) + (backwards ? (steps - 1) * splits : 0);
   }
 };
 
 // Aims at one full wave of blocks, and at up to `waves` where each block keeps enough to do.
-inline Schedule make_schedule(int64_t tiles, int64_t steps_per_tile, int waves, Sweep kind) {
+inline Schedule make_schedule(int64_t tiles, int64_t steps_per_tile, int waves, Sweep kind,
+                              int64_t wave) {
   constexpr int64_t kFewestSteps = 4;       // one batch of loads
   constexpr int64_t kWorthwhileSteps = 32;  // hides a block's start and end
   constexpr int64_t kMostSteps = 256;       // bounds the rounding error of a float sum
-  const int64_t wave = wave_of_blocks();
   int64_t splits = larger(smaller(wave / tiles, steps_per_tile / kFewestSteps),
                           smaller(waves * wave / tiles, steps_per_tile / kWorthwhileSteps));
   splits = larger<int64_t>(splits, 1);

@@ -27,12 +27,13 @@ class ForwardOp {
 
   void normalizes(const OptionalTensor& scale, const OptionalTensor& offset,
                   const OptionalTensor& side_input, double epsilon, int64_t activation,
-                  double negative_slope) {
+                  double negative_slope, const OptionalTensor& slopes = {}) {
     args.scale = checks.channel_vector("scale", scale);
     args.offset = checks.channel_vector("offset", offset);
     args.epsilon = checks.epsilon(epsilon);
     args.activation = checks.activation(activation);
     args.negative_slope = checks.finite("negative_slope", negative_slope);
+    args.slopes = first_row(checks.slopes(slopes, args.activation, /*by_sample=*/false));
     checks.like_main("side_input", side_input);
     side_input_ = side_input;
   }
@@ -90,7 +91,7 @@ class ForwardOp {
     if (cumulative_ && args.extent.size() != 0) {
       run_then_update();
     } else {
-      backend::kernels().batch_norm(args, call());
+      run_kernel();
     }
     return outputs;
   }
@@ -99,10 +100,15 @@ class ForwardOp {
   BatchNormArgs args{};
 
  private:
+  void run_kernel() {
+    const Kernels& kernels = backend::kernels();
+    (args.slopes.present() ? kernels.batch_norm_prelu : kernels.batch_norm)(args, call());
+  }
+
   void run_then_update() {
     const RunningStats running = std::exchange(args.running, {});
     const Tensor mean = statistic(args.batch_mean), unbiased = statistic(args.batch_variance);
-    backend::kernels().batch_norm(args, call());
+    run_kernel();
     const auto variance = args.tracks_biased_variance ? args.reserve_variance : args.batch_variance;
     backend::kernels().update_running_stats(
         {checks.channels(), running, args.batch_mean, variance, cumulative_, nullptr}, call());
@@ -118,9 +124,10 @@ Results fused_batch_norm(const Tensor& x, const OptionalTensor& scale, const Opt
                          const OptionalTensor& mean, const OptionalTensor& variance, double epsilon,
                          int64_t channel_dim, bool is_training, double exponential_avg_factor,
                          const OptionalTensor& side_input, int64_t activation,
-                         double negative_slope, bool float64_reserves) {
+                         double negative_slope, bool float64_reserves,
+                         const OptionalTensor& slopes) {
   ForwardOp op("fused_batch_norm", x, channel_dim);
-  op.normalizes(scale, offset, side_input, epsilon, activation, negative_slope);
+  op.normalizes(scale, offset, side_input, epsilon, activation, negative_slope, slopes);
   op.args.statistics = is_training ? Statistics::kOfBatch : Statistics::kGiven;
   op.args.average_factor = op.checks.finite("exponential_avg_factor", exponential_avg_factor);
   if (!is_training || exponential_avg_factor != 1) {
@@ -135,9 +142,10 @@ std::tuple<Tensor, Tensor, Tensor> fused_batch_norm_layer(
     const OptionalTensor& side_input, double epsilon, int64_t channel_dim, int64_t activation,
     double negative_slope, bool is_training, const OptionalTensor& running_mean,
     const OptionalTensor& running_var, const OptionalTensor& num_batches_tracked,
-    std::optional<double> momentum, bool guarded, bool biased, const OptionalTensor& skipped) {
+    std::optional<double> momentum, bool guarded, bool biased, const OptionalTensor& skipped,
+    const OptionalTensor& slopes) {
   ForwardOp op("fused_batch_norm", x, channel_dim);
-  op.normalizes(scale, offset, side_input, epsilon, activation, negative_slope);
+  op.normalizes(scale, offset, side_input, epsilon, activation, negative_slope, slopes);
   op.args.statistics = is_training ? Statistics::kOfBatch : Statistics::kGiven;
   if (is_training) {
     op.tracks(running_mean, running_var, num_batches_tracked, momentum, guarded, biased, skipped);
@@ -164,9 +172,10 @@ std::tuple<Tensor, Tensor> batch_norm_statistics(const Tensor& x, int64_t channe
 Tensor fused_batch_norm_output(const Tensor& x, const OptionalTensor& scale,
                                const OptionalTensor& offset, const OptionalTensor& side_input,
                                double epsilon, int64_t channel_dim, int64_t activation,
-                               double negative_slope, const Tensor& mean, const Tensor& variance) {
+                               double negative_slope, const Tensor& mean, const Tensor& variance,
+                               const OptionalTensor& slopes) {
   ForwardOp op("fused_batch_norm", x, channel_dim);
-  op.normalizes(scale, offset, side_input, epsilon, activation, negative_slope);
+  op.normalizes(scale, offset, side_input, epsilon, activation, negative_slope, slopes);
   op.args.statistics = Statistics::kGiven;
   op.args.mean = op.checks.reserve("mean", mean);
   op.args.variance = op.checks.reserve("variance", variance);

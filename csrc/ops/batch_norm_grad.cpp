@@ -10,7 +10,7 @@
 namespace lrn_bn::ops {
 namespace {
 
-// What the four ops share: checks the common arguments, then adds outputs as they are asked for.
+// What the ops share: checks the common arguments, then adds outputs as they are asked for.
 class GradOp {
  public:
   GradOp(GradPhases phases, const Tensor& dy, const Tensor& x, const OptionalTensor& scale,
@@ -31,9 +31,7 @@ class GradOp {
     args.epsilon = checks.epsilon(epsilon);
     args.activation = checks.activation(activation);
     args.negative_slope = checks.finite("negative_slope", negative_slope);
-    if (y && (side_input || !output_tells_slope(args.activation, negative_slope))) {
-      checks.fail("y is only accepted in place of side_input, and where it tells the slope");
-    }
+    if (y) checks.y_tells_slope(side_input.has_value(), args.activation, negative_slope);
     scale_grad_dtype_ = scale ? args.scale.dtype : statistics_dtype(args.dtype);
     offset_grad_dtype_ = offset ? args.offset.dtype : scale_grad_dtype_;
     has_side_ = y || side_input;
@@ -44,6 +42,17 @@ class GradOp {
     args.dy = call_->input(dy);
     args.y = call_->input(y);
     args.side_input = call_->input(side_input);
+  }
+
+  void leaks_by(const OptionalTensor& slopes) {
+    args.slopes = first_row(checks.slopes(slopes, args.activation, /*by_sample=*/false));
+  }
+
+  Tensor slopes_grad(const Tensor& slopes) {
+    Tensor tensor = call_->vector_output(slopes.size(0), args.slopes.dtype);
+    args.slope_terms = static_cast<double*>(call_->scratch(checks.channels() * sizeof(double)));
+    slopes_grad_ = {args.slope_terms, writable_vector(tensor), slopes.size(0)};
+    return tensor;
   }
 
   Tensor dx() { return full_size(args.dx); }
@@ -61,7 +70,12 @@ class GradOp {
 
   template <class... Outputs>
   std::tuple<Outputs...> run(Outputs... outputs) {
-    if (checks.channels() > 0) backend::kernels().batch_norm_grad(args, *call_);
+    const Kernels& kernels = backend::kernels();
+    if (checks.channels() > 0) {
+      (args.slopes.present() ? kernels.batch_norm_prelu_grad : kernels.batch_norm_grad)(args,
+                                                                                        *call_);
+    }
+    if (slopes_grad_.size > 0) kernels.parameter_grads({checks.channels(), {slopes_grad_}}, *call_);
     return {outputs...};
   }
 
@@ -85,6 +99,7 @@ class GradOp {
   std::optional<Call> call_;
   DType scale_grad_dtype_;
   DType offset_grad_dtype_;
+  ParameterGrad slopes_grad_{};
   bool has_side_;
 };
 
@@ -126,9 +141,11 @@ Tensor batch_norm_grad_apply(const Tensor& dy, const Tensor& x, const OptionalTe
                              const Tensor& mean, const Tensor& variance, double epsilon,
                              int64_t channel_dim, const OptionalTensor& offset, int64_t activation,
                              const Tensor& gathered_sums, const Tensor& total_count,
-                             double negative_slope, const OptionalTensor& side_input) {
+                             double negative_slope, const OptionalTensor& side_input,
+                             const OptionalTensor& slopes) {
   GradOp op(GradPhases::kApplyGathered, dy, x, scale, mean, variance, epsilon, channel_dim, offset,
             activation, negative_slope, std::nullopt, side_input);
+  op.leaks_by(slopes);
   op.args.gathered_sums =
       op.checks.gathered_rows("gathered_sums", gathered_sums, 2 * op.checks.channels());
   op.args.ranks = gathered_sums.size(0);
@@ -137,11 +154,25 @@ Tensor batch_norm_grad_apply(const Tensor& dy, const Tensor& x, const OptionalTe
   return std::get<0>(op.run(op.dx()));
 }
 
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> batch_norm_prelu_grad(
+    const Tensor& dy, const Tensor& x, const OptionalTensor& scale, const Tensor& mean,
+    const Tensor& variance, double epsilon, int64_t channel_dim, bool is_training,
+    const OptionalTensor& offset, const Tensor& slopes, const OptionalTensor& side_input,
+    bool side_grad, bool sums_only) {
+  const GradPhases phases = sums_only ? GradPhases::kSumsOnly : local_phases(is_training, true);
+  GradOp op(phases, dy, x, scale, mean, variance, epsilon, channel_dim, offset,
+            static_cast<int64_t>(Activation::kLeakyRelu), 0, std::nullopt, side_input);
+  op.leaks_by(slopes);
+  return op.run(sums_only ? op.sums() : op.dx(), op.scale_grad(), op.offset_grad(),
+                op.dz(side_grad), op.slopes_grad(slopes));
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(torch_lrn_bn, LRN_BN_DISPATCH_KEY, m) {
   m.impl("fused_batch_norm_grad", TORCH_BOX(&fused_batch_norm_grad));
   m.impl("_fused_batch_norm_grad", TORCH_BOX(&fused_batch_norm_grad_with_choices));
+  m.impl("_batch_norm_prelu_grad", TORCH_BOX(&batch_norm_prelu_grad));
   m.impl("_batch_norm_grad_sums", TORCH_BOX(&batch_norm_grad_sums));
   m.impl("_batch_norm_grad_apply", TORCH_BOX(&batch_norm_grad_apply));
 }

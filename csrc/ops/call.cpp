@@ -2,6 +2,7 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "ops/backend.h"
@@ -55,6 +56,31 @@ Extent Call::extent(int64_t channel_dim) const {
   return {size / (channels * inner), channels, inner};
 }
 
+void Call::put_samples_apart() {
+  const int64_t samples = dense_.size(0), size = dense_.numel();
+  if (size == 0 || samples == 1 || dense_.stride(0) * samples == size) return;
+  given_ = dense_;
+  const auto sizes = given_->sizes();
+  std::vector<int64_t> strides(sizes.size(), 1);
+  for (size_t axis = sizes.size() - 1; axis > 0; --axis)
+    strides[axis - 1] = strides[axis] * sizes[axis];
+  dense_ = allocate(sizes.size(), sizes.data(), strides.data(), dtype_);
+  copy(dense_, *given_);
+}
+
+Extent Call::sample_extent(int64_t channel_dim) const {
+  const int64_t channels = dense_.size(channel_dim), size = dense_.numel() / dense_.size(0);
+  const int64_t inner = channels == 1 ? size : dense_.stride(channel_dim);
+  return {size / (channels * inner), channels, inner};
+}
+
+Tensor Call::as_given(const Tensor& output) const {
+  if (!given_) return output;
+  Tensor tensor = allocate(given_->dim(), given_->sizes().data(), given_->strides().data(), dtype_);
+  copy(tensor, output);
+  return tensor;
+}
+
 const void* Call::input(const Tensor& tensor) {
   if (tensor.numel() == 0 || same_layout(tensor, dense_)) return tensor.const_data_ptr();
   temporaries_.push_back(output());
@@ -71,6 +97,11 @@ Tensor Call::output() {
 Tensor Call::vector_output(int64_t size, DType dtype) const {
   const int64_t stride = 1;
   return allocate(1, &size, &stride, dtype);
+}
+
+Tensor Call::matrix_output(int64_t rows, int64_t columns, DType dtype) const {
+  const int64_t sizes[] = {rows, columns}, strides[] = {std::max<int64_t>(columns, 1), 1};
+  return allocate(2, sizes, strides, dtype);
 }
 
 Tensor Call::scalar_output(DType dtype) const {

@@ -19,6 +19,13 @@ class Call final : public Context {
   const void* main_data() const { return dense_.const_data_ptr(); }
   Extent extent(int64_t channel_dim) const;
 
+  // Makes sure that the samples lie one after another, by a copy if need be. Call it first.
+  void put_samples_apart();
+  // Of the main tensor, which must not be empty, once its samples are apart.
+  Extent sample_extent(int64_t channel_dim) const;
+  // An output, with the strides that it would have had without put_samples_apart.
+  Tensor as_given(const Tensor& output) const;
+
   // The data of a tensor of the main one's shape and dtype, in the main one's layout.
   const void* input(const Tensor& tensor);
   const void* input(const OptionalTensor& tensor) { return tensor ? input(*tensor) : nullptr; }
@@ -26,6 +33,7 @@ class Call final : public Context {
   // A new tensor with the strides of torch.empty_like(main).
   Tensor output();
   Tensor vector_output(int64_t size, DType dtype) const;
+  Tensor matrix_output(int64_t rows, int64_t columns, DType dtype) const;
   Tensor scalar_output(DType dtype) const;
 
   void* scratch(size_t bytes) override;
@@ -42,6 +50,7 @@ class Call final : public Context {
   DType dtype_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   Tensor dense_;
+  OptionalTensor given_;  // what dense_ was, if its samples were not apart
   std::vector<Tensor> temporaries_;
 };
 

@@ -3,6 +3,17 @@
 #include <cmath>
 
 namespace lrn_bn::ops {
+namespace {
+
+// Of a tensor with one or two axes.
+ChannelMatrix readable_matrix(const Tensor& tensor) {
+  const int64_t last = tensor.dim() - 1;
+  return {{const_cast<void*>(tensor.const_data_ptr()), 1, *dtype_of(tensor)},
+          last == 0 ? 0 : tensor.stride(0),
+          tensor.size(last) == 1 ? 0 : tensor.stride(last)};
+}
+
+}  // namespace
 
 Checks::Checks(const char* op, const char* name, const Tensor& main)
     : op_(op), name_(name), main_(main) {
@@ -92,19 +103,82 @@ void Checks::one_value_a_channel(const char* name, const Tensor& tensor) const {
   }
 }
 
-ChannelVector Checks::channel_vector(const char* name, const Tensor& tensor) const {
-  one_value_a_channel(name, tensor);
+void Checks::is_parameter(const char* name, const Tensor& tensor) const {
   const auto dtype = dtype_of(tensor);
   if (dtype != DType::kFloat32 && dtype != dtype_) {
     fail(name, " must have dtype float32 or that of ", name_, ", ", dtype_name(dtype_),
          ", but got ", dtype_name(tensor));
   }
   reachable(name, tensor);
+}
+
+ChannelVector Checks::channel_vector(const char* name, const Tensor& tensor) const {
+  one_value_a_channel(name, tensor);
+  is_parameter(name, tensor);
   return readable_vector(tensor);
 }
 
 ChannelVector Checks::channel_vector(const char* name, const OptionalTensor& tensor) const {
   return tensor ? channel_vector(name, *tensor) : ChannelVector{};
+}
+
+ChannelMatrix Checks::channel_matrix(const char* name, const OptionalTensor& tensor) const {
+  if (!tensor) return {};
+  const int64_t rank = tensor->dim(), samples = main_.size(0);
+  const bool has_rows = rank == 1 || (rank == 2 && tensor->size(0) == samples);
+  if (!has_rows || tensor->size(rank - 1) != channels_) {
+    fail(name, " must have shape (", channels_, ",) or (", samples, ", ", channels_,
+         "), one value a channel on axis ", channel_dim_, " of ", name_, " ", shape_text(main_),
+         ", but got ", shape_text(*tensor),
+         has_rows ? data_format_hint(tensor->size(rank - 1)) : "");
+  }
+  is_parameter(name, *tensor);
+  return readable_matrix(*tensor);
+}
+
+ChannelMatrix Checks::slopes(const OptionalTensor& tensor, Activation activation,
+                             bool by_sample) const {
+  if (!tensor) return {};
+  if (activation != Activation::kLeakyRelu) {
+    fail("a tensor for negative_slope needs the activation leaky_relu (3)");
+  }
+  if (by_sample && tensor->dim() == 2) return channel_matrix("negative_slope", tensor);
+  if (tensor->dim() != 1 || (tensor->size(0) != 1 && tensor->size(0) != channels_)) {
+    fail("negative_slope must have shape (1,) or (", channels_, ",), but got ",
+         shape_text(*tensor));
+  }
+  is_parameter("negative_slope", *tensor);
+  return readable_matrix(*tensor);
+}
+
+ChannelMatrix Checks::group_statistic(const char* name, const Tensor& tensor,
+                                      int64_t groups) const {
+  const auto dtype = dtype_of(tensor);
+  const bool fits =
+      tensor.dim() == 2 && tensor.size(0) == main_.size(0) && tensor.size(1) == groups;
+  if (!fits || !dtype || !is_float(*dtype)) {
+    fail(name, " must be a float tensor of shape (", main_.size(0), ", ", groups, "), but got ",
+         dtype_name(tensor), " of shape ", shape_text(tensor));
+  }
+  reachable(name, tensor);
+  return readable_matrix(tensor);
+}
+
+int64_t Checks::groups(int64_t value) const {
+  if (channel_dim_ == 0) fail("channel_dim must not be 0, which is the batch");
+  if (value < 1 || channels_ % value != 0) {
+    fail("num_groups must be positive and divide the ", channels_, " channels on axis ",
+         channel_dim_, " of ", name_, " ", shape_text(main_),
+         " (data_format chooses the axis), but got ", value);
+  }
+  return value;
+}
+
+void Checks::y_tells_slope(bool has_other_source, Activation activation,
+                           double negative_slope) const {
+  if (has_other_source || !output_tells_slope(activation, negative_slope)) {
+    fail("y is only accepted in place of side_input, and where it tells the slope");
+  }
 }
 
 ChannelVector Checks::reserve(const char* name, const Tensor& tensor) const {

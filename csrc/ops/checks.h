@@ -36,6 +36,14 @@ class Checks {
   void like_main(const char* name, const OptionalTensor& tensor) const;
   ChannelVector channel_vector(const char* name, const Tensor& tensor) const;
   ChannelVector channel_vector(const char* name, const OptionalTensor& tensor) const;
+  // One value a channel, for all samples or for each.
+  ChannelMatrix channel_matrix(const char* name, const OptionalTensor& tensor) const;
+  // PReLU's: one value or one a channel, and that for each sample if `by_sample`.
+  ChannelMatrix slopes(const OptionalTensor& tensor, Activation activation, bool by_sample) const;
+  // One value a sample and group, of any float dtype.
+  ChannelMatrix group_statistic(const char* name, const Tensor& tensor, int64_t groups) const;
+  int64_t groups(int64_t value) const;
+  void y_tells_slope(bool has_other_source, Activation activation, double negative_slope) const;
   // A statistic that an earlier op returned, which may also be float64.
   ChannelVector reserve(const char* name, const Tensor& tensor) const;
   // Of any float dtype.
@@ -56,6 +64,7 @@ class Checks {
 
  private:
   void one_value_a_channel(const char* name, const Tensor& tensor) const;
+  void is_parameter(const char* name, const Tensor& tensor) const;
   std::string data_format_hint(int64_t length) const;
 
   const char* op_;
@@ -69,5 +78,10 @@ class Checks {
 // Views of a 1-D float tensor that has already been checked, or that the op allocated.
 ChannelVector readable_vector(const Tensor& tensor);
 ChannelVector writable_vector(const Tensor& tensor);
+
+// Of a matrix that is the same for all samples.
+inline ChannelVector first_row(const ChannelMatrix& matrix) {
+  return {matrix.values.data, matrix.channel_stride, matrix.values.dtype};
+}
 
 }  // namespace lrn_bn::ops

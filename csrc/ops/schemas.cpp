@@ -15,13 +15,14 @@ STABLE_TORCH_LIBRARY(torch_lrn_bn, m) {
 
   // activation: see core/activation.h. A missing scale is 1 and a missing offset 0.
   // Returns y, batch_mean, batch_variance, reserve_space_1, reserve_space_2. The grad ops take
-  // float64 reserves too, with which a mean far from 0 costs no accuracy.
+  // float64 reserves too, with which a mean far from 0 costs no accuracy. negative_slopes, of 1 or
+  // C values, make a leaky ReLU a PReLU.
   m.def(
       "fused_batch_norm(Tensor x, Tensor? scale, Tensor? offset, Tensor? mean=None, Tensor? "
       "variance=None, float epsilon=0.0001, int channel_dim=-1, bool is_training=True, float "
       "exponential_avg_factor=1.0, Tensor? side_input=None, int activation=0, float "
-      "negative_slope=0.01, bool float64_reserves=False) -> (Tensor, Tensor, Tensor, Tensor, "
-      "Tensor)");
+      "negative_slope=0.01, bool float64_reserves=False, Tensor? negative_slopes=None) -> (Tensor, "
+      "Tensor, Tensor, Tensor, Tensor)");
   // With an activation, y_backprop is first taken back through it, at the values that this
   // offset and no side input give. Returns x_backprop, scale_backprop, offset_backprop.
   // scale_backprop has the dtype of scale, else of the statistics; offset_backprop that of offset,
@@ -53,7 +54,8 @@ STABLE_TORCH_LIBRARY(torch_lrn_bn, m) {
       "_fused_batch_norm_layer(Tensor x, Tensor? scale, Tensor? offset, Tensor? side_input, float "
       "epsilon, int channel_dim, int activation, float negative_slope, bool is_training, "
       "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? num_batches_tracked, float? "
-      "momentum, bool guarded, bool biased, Tensor(d!)? skipped) -> (Tensor, Tensor, Tensor)");
+      "momentum, bool guarded, bool biased, Tensor(d!)? skipped, Tensor? negative_slopes=None) -> "
+      "(Tensor, Tensor, Tensor)");
   // Its two halves, which give the same bits.
   m.def(
       "_batch_norm_statistics(Tensor x, int channel_dim, Tensor(a!)? running_mean, Tensor(b!)? "
@@ -62,7 +64,7 @@ STABLE_TORCH_LIBRARY(torch_lrn_bn, m) {
   m.def(
       "_fused_batch_norm_output(Tensor x, Tensor? scale, Tensor? offset, Tensor? side_input, float "
       "epsilon, int channel_dim, int activation, float negative_slope, Tensor mean, Tensor "
-      "variance) -> Tensor");
+      "variance, Tensor? negative_slopes=None) -> Tensor");
 
   // The four phases, for synchronised training. With C channels, what travels is float64:
   // moments are (1 + 2C,), gathered to (ranks, 1 + 2C); sums are (2C,), gathered to (ranks, 2C).
@@ -83,7 +85,36 @@ STABLE_TORCH_LIBRARY(torch_lrn_bn, m) {
       "_batch_norm_grad_apply(Tensor y_backprop, Tensor x, Tensor? scale, Tensor reserve_space_1, "
       "Tensor reserve_space_2, float epsilon, int channel_dim, Tensor? offset, int activation, "
       "Tensor gathered_sums, Tensor total_count, float negative_slope=0.01, Tensor? "
-      "side_input=None) -> Tensor");
+      "side_input=None, Tensor? negative_slopes=None) -> Tensor");
+
+  // Back through a PReLU. Returns the gradients of x, scale, offset, side_input and the slopes.
+  // With sums_only, for synchronised training, the first is this rank's sums instead.
+  m.def(
+      "_batch_norm_prelu_grad(Tensor y_backprop, Tensor x, Tensor? scale, Tensor reserve_space_1, "
+      "Tensor reserve_space_2, float epsilon, int channel_dim, bool is_training, Tensor? offset, "
+      "Tensor negative_slopes, Tensor? side_input, bool side_grad, bool sums_only) -> (Tensor, "
+      "Tensor, Tensor, Tensor, Tensor)");
+
+  // Axis 0 is the batch. scale, offset and negative_slopes are (C,) or (N, C), and the last may be
+  // (1,). Returns y, and the mean and the biased variance as (N, num_groups) in float64.
+  m.def(
+      "fused_group_norm(Tensor x, int num_groups, Tensor? scale, Tensor? offset, float "
+      "epsilon=0.00001, int channel_dim=-1, Tensor? side_input=None, int activation=0, float "
+      "negative_slope=0.01, Tensor? negative_slopes=None) -> (Tensor, Tensor, Tensor)");
+  // Its y again, to the bit.
+  m.def(
+      "_fused_group_norm_output(Tensor x, int num_groups, Tensor? scale, Tensor? offset, float "
+      "epsilon, int channel_dim, Tensor? side_input, int activation, float negative_slope, Tensor? "
+      "negative_slopes, Tensor mean, Tensor variance) -> Tensor");
+  // Returns the gradients of x, scale, offset, side_input and negative_slopes. Those of a missing
+  // scale or offset are (C,), and the last two are (0,) if missing or not asked for. y may stand
+  // for side_input where it tells the activation's slope.
+  m.def(
+      "fused_group_norm_grad(Tensor y_backprop, Tensor x, int num_groups, Tensor? scale, Tensor "
+      "mean, Tensor variance, float epsilon=0.00001, int channel_dim=-1, Tensor? offset=None, "
+      "Tensor? side_input=None, int activation=0, float negative_slope=0.01, Tensor? "
+      "negative_slopes=None, Tensor? y=None, bool side_grad=True) -> (Tensor, Tensor, Tensor, "
+      "Tensor, Tensor)");
 
   m.def("relu(Tensor features) -> Tensor");
   m.def("relu_grad(Tensor gradients, Tensor features) -> Tensor");

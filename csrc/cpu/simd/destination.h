@@ -10,6 +10,12 @@ namespace lrn_bn::cpu {
 // write-combining buffers.
 constexpr bool kCanBypassCaches = kRegisterBytes == 64;
 
+inline void finish_bypassing_stores() {
+#ifdef __AVX512F__
+  _mm_sfence();
+#endif
+}
+
 template <class T>
 class Destination {
  public:
@@ -45,9 +51,7 @@ class Destination {
 
   // Each thread calls this after its last store, or other threads may not see them.
   void finish() const {
-#ifdef __AVX512F__
-    if (bypasses_caches()) _mm_sfence();
-#endif
+    if (bypasses_caches()) finish_bypassing_stores();
   }
 
  private:

@@ -1,0 +1,173 @@
+// Group norm, forward and backward, as batch norm's phases on one piece after another.
+#include "core/group.h"
+#include "cpu/group_pieces.h"
+#include "cpu/moments_taker.h"
+#include "cpu/norm_phases.h"
+
+namespace lrn_bn::cpu {
+namespace {
+
+struct Alone {
+  static constexpr int64_t kSize = 1;
+
+  int64_t first() const { return 0; }
+  double sum(double value) const { return value; }
+};
+
+// A piece's working memory, and the threads that work on it.
+template <class T>
+struct PieceWork {
+  using F = Compute<T>;
+
+  PieceWork(const GroupNorm& norm, const Piece& piece, void* data, const Context& context,
+            const Context* threads)
+      : norm(norm),
+        piece(piece),
+        threads(threads),
+        tiling(piece.extent, sizeof(T), context),
+        table(kAllCoefficients, piece.extent.channels),
+        share(tiling, {0, tiling.bands()}, threads),
+        result(own(data), tiling.run(), context) {}
+
+  T* own(const void* data) const {
+    return data ? static_cast<T*>(const_cast<void*>(data)) + piece.first_element : nullptr;
+  }
+
+  // Calls body(group, first), where `first` is the group's first channel in the piece.
+  template <class Body>
+  void for_groups(Body body) const {
+    for (int64_t index = piece.groups.begin; index < piece.groups.end; ++index) {
+      Group<F> group(norm, index);
+      body(group, (index - piece.groups.begin) * group.size());
+    }
+  }
+
+  void set_normalizers(const Group<F>& group, int64_t first) const {
+    for (int64_t c = 0; c < group.size(); ++c) {
+      set_normalizer(table, first + c, group.normalizer(c));
+      table[kLeak][first + c] = group.leak(c);
+    }
+  }
+
+  template <class Phase>
+  void write_result(Phase phase) const {
+    share.for_tiles_backwards([&](const Tile& tile) {
+      phase(TileWork<T>{tiling, tile, table, result});
+      if (threads != nullptr) result.finish();
+    });
+  }
+
+  const GroupNorm& norm;
+  const Piece& piece;
+  const Context* const threads;
+  const Tiling tiling;
+  const ChannelTable<F> table;
+  const Share share;
+  const Destination<T> result;
+};
+
+// For a costly activation, where dz stays in cache. It changes no bit.
+template <class T>
+bool stashes_dz(const PieceWork<T>& work, const GradTensors& tensors) {
+  constexpr int64_t kMostElementsAThread = 1 << 20;
+  const int64_t room = kMostElementsAThread * (work.threads ? work.threads->threads() : 1);
+  return is_costly(tensors.activation) && !rereads_dz<T>(tensors) &&
+         work.piece.extent.size() <= room;
+}
+
+template <class T>
+void forward(const GroupNormArgs& args, const PieceWork<T>& work) {
+  const OutputTensors& all = args.tensors;
+  const OutputTensors tensors{all.activation, work.own(all.x), work.own(all.side_input), nullptr};
+  if (args.mean == nullptr) {
+    work.for_groups([&](auto& group, int64_t first) {
+      group.read_statistics();
+      work.set_normalizers(group, first);
+    });
+  } else {
+    const MomentsTaker<T> taker(work.tiling, work.table, tensors.x);
+    taker.take(work.share);
+    work.for_groups([&](auto& group, int64_t first) {
+      group.take_statistics(args, &taker[first], Alone{});
+      work.set_normalizers(group, first);
+    });
+  }
+  work.write_result([&](const TileWork<T>& tile) { write_output(tile, tensors); });
+}
+
+template <class T>
+void backward(const GroupNormGradArgs& args, const PieceWork<T>& work) {
+  const GradTensors& all = args.tensors;
+  const GradTensors tensors{all.activation,  work.own(all.dy),         work.own(all.x),
+                            work.own(all.y), work.own(all.side_input), work.own(all.dz),
+                            nullptr};
+  work.for_groups([&](auto& group, int64_t first) {
+    group.read_statistics();
+    work.set_normalizers(group, first);
+  });
+  const bool stashes = stashes_dz(work, tensors);
+  const Buffer<Compute<T>> buffer(stashes ? work.piece.extent.size() : 0);
+  Compute<T>* const stash = stashes ? buffer.data() : nullptr;
+  const SlabSums sums(work.tiling, args.slope_terms ? 3 : 2);
+  work.share.for_tiles([&](const Tile& tile) {
+    sum_gradients<T>({work.tiling, tile, work.table, {}}, tensors, sums, args.slope_terms, stash);
+  });
+  const SumRows totals = sums.total({0, work.tiling.extent().channels});
+  double* const terms[] = {args.offset_terms, args.scale_terms, args.slope_terms};
+  work.for_groups([&](auto& group, int64_t first) {
+    for (int s = 0; s < kMostSums && terms[s] != nullptr; ++s) {
+      std::copy_n(totals[s] + first, group.size(), terms[s] + group.first_channel());
+    }
+    group.read_statistics();
+    const auto [correction, inverse_std] = group.finish_grad_sums(args, Alone{});
+    for (int64_t c = 0; c < group.size(); ++c) {
+      set_correction(work.table, first + c, correction, group.scale(c), inverse_std);
+    }
+  });
+  const GradTensors second = for_second_pass<T>(tensors);
+  work.write_result([&](const TileWork<T>& tile) {
+    stashes ? write_corrected_dx<T>(tile, work.own(all.x), stash)
+            : write_corrected_dx(tile, second);
+  });
+}
+
+// Calls body(work) for each piece.
+template <class Body>
+void for_each_piece(const GroupNorm& norm, void* result, const Context& context, Body body) {
+  with_float_type(norm.dtype, [&](auto element) {
+    using T = decltype(element);
+    const auto work = [&](const Piece& piece, const Context* threads) {
+      body(PieceWork<T>(norm, piece, result, context, threads));
+    };
+    Pieces(norm.groups).for_each(context, sizeof(T), work, finish_bypassing_stores);
+  });
+}
+
+}  // namespace
+}  // namespace lrn_bn::cpu
+
+namespace lrn_bn::entries {
+
+void group_norm(const GroupNormArgs& args, Context& context) {
+  cpu::for_each_piece(args.norm, args.tensors.y, context,
+                      [&](const auto& work) { cpu::forward(args, work); });
+}
+
+void group_norm_grad(const GroupNormGradArgs& args, Context& context) {
+  cpu::for_each_piece(args.norm, args.tensors.dx, context,
+                      [&](const auto& work) { cpu::backward(args, work); });
+}
+
+void parameter_grads(const ParameterGradsArgs& args, Context&) {
+  for (const ParameterGrad& grad : args.grads) {
+    if (grad.size == 0) continue;
+    const cpu::Buffer<double> totals(grad.size);
+    std::fill_n(totals.data(), grad.size, 0.0);
+    for (int64_t first = 0; first < args.terms; first += grad.size) {
+      for (int64_t i = 0; i < grad.size; ++i) totals[i] += grad.terms[first + i];
+    }
+    for (int64_t i = 0; i < grad.size; ++i) grad.values.set(i, totals[i]);
+  }
+}
+
+}  // namespace lrn_bn::entries

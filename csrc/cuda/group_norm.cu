@@ -1,0 +1,229 @@
+// Group norm: batch norm's walks over each sample, with a small launch between two of them that
+// merges channels into groups.
+#include "core/group.h"
+#include "cuda/shifted_sums.cuh"
+#include "cuda/table_phases.cuh"
+
+namespace lrn_bn::cuda {
+namespace {
+
+constexpr int kWarpsInBlock = kBlock / kWarp;
+
+struct Warp {
+  static constexpr int64_t kSize = kWarp;
+
+  LRN_BN_DEVICE int64_t first() const { return threadIdx.x % kWarp; }
+
+  LRN_BN_DEVICE double sum(double value) const {
+#pragma unroll
+    for (int flipped = kWarp / 2; flipped > 0; flipped /= 2) {
+      value += __shfl_xor_sync(kWholeWarp, value, flipped);
+    }
+    return value;
+  }
+};
+
+template <class T>
+Tabled<T> tabled_for(const Groups& groups, Context& context) {
+  if (!groups.are_contiguous()) return {groups.samples, groups.sample, context};
+  return {1, {1, groups.all_channels(), groups.sample.inner}, context};
+}
+
+template <class T>
+struct SampleShiftedSumsPass : ShiftedSumsPass<T> {
+  static constexpr bool kHasSamples = true;
+
+  int64_t sample_size;
+
+  LRN_BN_DEVICE Compute<T> coefficients(int64_t sample, int64_t channel) const {
+    return this->shift.of(channel, sample * sample_size);
+  }
+};
+
+// A block takes a few groups of one sample. It adds up each of `sets` of their channels' partial
+// sums for step.channel(), and then gives each group to a warp for step.group().
+template <class F, class Step>
+__global__ void __launch_bounds__(kBlock)
+    groups_kernel(Partials<F> partials, int sets, int64_t samples, int64_t group_size,
+                  int per_block, Step step) {
+  const unsigned blocks = gridDim.x / static_cast<unsigned>(samples);
+  const int64_t sample = blockIdx.x / blocks, groups = partials.extent.channels / group_size;
+  const int64_t first = int64_t{blockIdx.x % blocks} * per_block,
+                end = smaller(first + per_block, groups);
+  for (int set = 0; set < sets; ++set) {
+    for (int64_t from = first * group_size; from < end * group_size; from += kWarp) {
+      const int count = smaller<int64_t>(end * group_size - from, kWarp);
+      finish_in_block(
+          partials.later(set * samples + sample), from, count, shared_memory<SumPair<F>>(),
+          [&](int64_t channel, const Sums& sums) { step.channel(set, sample, channel, sums); });
+      __syncthreads();
+    }
+  }
+  for (int64_t group = first + threadIdx.x / kWarp; group < end; group += kWarpsInBlock) {
+    step.group(sample * groups + group);
+  }
+}
+
+template <class T, class Step>
+void for_groups(const Tabled<T>& tabled, const Partials<Compute<T>>& partials, int sets,
+                int64_t group_size, const Step& step, Context& context) {
+  const int per_block = larger<int64_t>(kWarpsInBlock / ceil_div(group_size, 4), 1);
+  const int64_t blocks = ceil_div(tabled.sample.channels / group_size, per_block);
+  launch(groups_kernel<Compute<T>, Step>,
+         {tabled.samples * blocks, kBlock, kTeamSumBytes<Compute<T>>}, context, partials, sets,
+         tabled.samples, group_size, per_block, step);
+}
+
+template <class F>
+LRN_BN_DEVICE void start_rows(const Group<F>& group, TableRow<F>* table) {
+  for (int64_t c = Warp{}.first(); c < group.size(); c += kWarp) {
+    table[group.first_channel() + c].normalizer = group.normalizer(c);
+    table[group.first_channel() + c].leak = group.leak(c);
+  }
+}
+
+template <class F>
+struct ReadStatistics {
+  GroupNorm norm;
+  TableRow<F>* table;
+
+  LRN_BN_DEVICE void channel(int, int64_t, int64_t, const Sums&) const {}
+
+  LRN_BN_DEVICE void group(int64_t index) const {
+    Group<F> group(norm, index);
+    group.read_statistics();
+    start_rows(group, table);
+  }
+};
+
+template <class T>
+struct TakeStatistics {
+  GroupNormArgs args;
+  Tabled<T> tabled;
+  BatchMoments<T> of_sample;
+  Moments* moments;
+
+  LRN_BN_DEVICE void channel(int, int64_t sample, int64_t channel, const Sums& sums) const {
+    moments[sample * tabled.sample.channels + channel] =
+        of_sample.of(channel, sums, sample * tabled.sample.size());
+  }
+
+  LRN_BN_DEVICE void group(int64_t index) const {
+    Group<Compute<T>> group(args.norm, index);
+    group.take_statistics(args, moments + group.first_channel(), Warp{});
+    start_rows(group, tabled.table);
+  }
+};
+
+template <class F>
+struct FinishGroupSums {
+  GroupNormGradArgs args;
+  int64_t channels;
+  TableRow<F>* table;
+
+  LRN_BN_DEVICE void channel(int set, int64_t sample, int64_t channel, const Sums& sums) const {
+    (set == 0 ? args.offset_terms : args.slope_terms)[sample * channels + channel] = sums.first;
+    if (set == 0) args.scale_terms[sample * channels + channel] = sums.second;
+  }
+
+  LRN_BN_DEVICE void group(int64_t index) const {
+    Group<F> group(args.norm, index);
+    group.read_statistics();
+    const GroupCorrection<F> result = group.finish_grad_sums(args, Warp{});
+    for (int64_t c = Warp{}.first(); c < group.size(); c += kWarp) {
+      TableRow<F>& row = table[group.first_channel() + c];
+      row.correction = result.correction;
+      row.weight = group.scale(c);
+      row.factor = result.inverse_std;
+    }
+  }
+};
+
+template <class T>
+void read_statistics(const GroupNorm& norm, const Tabled<T>& tabled, Context& context) {
+  using F = Compute<T>;
+  for_groups(tabled, no_partials<F>(tabled.sample.channels), 0, norm.groups.size,
+             ReadStatistics<F>{norm, tabled.table}, context);
+}
+
+template <class T>
+void take_statistics(const GroupNormArgs& args, const Tabled<T>& tabled, Context& context) {
+  const Extent& extent = tabled.sample;
+  const Shift<T> shift(args.tensors.x, extent);
+  const SampleShiftedSumsPass<T> pass = {{tabled.inputs(args.tensors.x), shift}, extent.size()};
+  const auto none = no_partials<Compute<T>>(extent.channels);
+  const auto partials = sweep(extent, pass, Sweep::kSumming, none, context, tabled.samples);
+  const TakeStatistics<T> step = {args,
+                                  tabled,
+                                  {shift, static_cast<double>(extent.values_per_channel())},
+                                  scratch<Moments>(context, args.norm.groups.all_channels())};
+  for_groups(tabled, partials, 1, args.norm.groups.size, step, context);
+}
+
+template <class T>
+void forward(const GroupNormArgs& args, Context& context) {
+  const Tabled<T> tabled = tabled_for<T>(args.norm.groups, context);
+  args.mean ? take_statistics(args, tabled, context) : read_statistics(args.norm, tabled, context);
+  write_output(tabled, args.tensors, context);
+}
+
+template <class T>
+void backward(const GroupNormGradArgs& args, Context& context) {
+  const Tabled<T> tabled = tabled_for<T>(args.norm.groups, context);
+  read_statistics(args.norm, tabled, context);
+  GradTensors first = args.tensors;
+  first.dx = nullptr;
+  const bool of_slopes = args.slope_terms != nullptr;
+  const auto partials = sum_gradients(tabled, first, of_slopes, context);
+  const FinishGroupSums<Compute<T>> step = {args, tabled.sample.channels, tabled.table};
+  for_groups(tabled, partials, 1 + of_slopes, args.norm.groups.size, step, context);
+  write_corrected_dx(tabled, for_second_pass<T>(args.tensors), context);
+}
+
+// Lane i of every warp works for one value, and so do all lanes where the gradient has just one.
+__global__ void __launch_bounds__(kBlock) parameter_grads_kernel(ParameterGradsArgs args) {
+  const unsigned blocks = gridDim.x / 3, which = blockIdx.x / blocks;
+  const ParameterGrad grad = which == 0   ? args.grads[0]
+                             : which == 1 ? args.grads[1]
+                                          : args.grads[2];
+  const int width = grad.size == 1 ? 1 : kWarp, team = kBlock / width;
+  const int64_t first = int64_t{blockIdx.x % blocks} * kWarp, index = first + threadIdx.x % width;
+  if (first >= grad.size) return;
+  double sum = 0;
+  for (int64_t i = index + threadIdx.x / width * grad.size; index < grad.size && i < args.terms;
+       i += team * grad.size) {
+    sum += grad.terms[i];
+  }
+  double* const sums = shared_memory<double>();
+  sums[threadIdx.x] = sum;
+  __syncthreads();
+  if (static_cast<int>(threadIdx.x) >= width || index >= grad.size) return;
+  for (int member = 1; member < team; ++member) sum += sums[threadIdx.x + member * width];
+  grad.values.set(index, sum);
+}
+
+}  // namespace
+}  // namespace lrn_bn::cuda
+
+namespace lrn_bn::entries {
+
+void group_norm(const GroupNormArgs& args, Context& context) {
+  with_float_type(args.norm.dtype,
+                  [&](auto element) { cuda::forward<decltype(element)>(args, context); });
+}
+
+void group_norm_grad(const GroupNormGradArgs& args, Context& context) {
+  with_float_type(args.norm.dtype,
+                  [&](auto element) { cuda::backward<decltype(element)>(args, context); });
+}
+
+void parameter_grads(const ParameterGradsArgs& args, Context& context) {
+  using namespace cuda;
+  int64_t largest = 0;
+  for (const ParameterGrad& grad : args.grads) largest = larger(largest, grad.size);
+  if (largest == 0) return;
+  launch(parameter_grads_kernel, {3 * ceil_div(largest, kWarp), kBlock, kBlock * sizeof(double)},
+         context, args);
+}
+
+}  // namespace lrn_bn::entries
