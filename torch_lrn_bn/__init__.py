@@ -1,7 +1,7 @@
-"""Fast, accurate local response normalization and fused batch norm for PyTorch.
+"""Fast, accurate LRN and fused batch, group and instance norm for PyTorch.
 
-The functions here are TensorFlow's ops and default to NHWC. The layers in `torch_lrn_bn.nn` sit in
-PyTorch models and default to NCHW.
+The functions here follow TensorFlow's ops and default to NHWC. The layers in `torch_lrn_bn.nn` sit
+in PyTorch models and default to NCHW.
 """
 
 from . import _cuda_library, _memory_access, nn  # noqa: F401  (the first two set up kernels)
@@ -13,6 +13,7 @@ from ._functional import (
     FusedBatchNormResult,
     fused_batch_norm,
     fused_batch_norm_grad,
+    fused_group_norm,
     lrn,
     lrn_grad,
     relu,
@@ -22,6 +23,7 @@ from ._library import get_instruction_set, instruction_sets, set_instruction_set
 from ._memory import save_memory
 from ._ops import decompositions
 from ._ops.batch_norm import FusedBatchNormFunction
+from ._ops.group_norm import FusedGroupNormFunction
 from ._ops.lrn import LRNFunction
 from ._ops.relu import ReluFunction
 from ._report import ConversionReport, LayerReport
@@ -34,6 +36,7 @@ __all__ = [
     "FusedBatchNormFunction",
     "FusedBatchNormGradResult",
     "FusedBatchNormResult",
+    "FusedGroupNormFunction",
     "Handler",
     "LRNFunction",
     "LayerReport",
@@ -45,6 +48,7 @@ __all__ = [
     "decompositions",
     "fused_batch_norm",
     "fused_batch_norm_grad",
+    "fused_group_norm",
     "get_instruction_set",
     "instruction_sets",
     "lrn",

@@ -1,7 +1,12 @@
 """What the ops take: integers in place of the public strings, and tensors of matching dtypes."""
 
+from typing import cast
+
 import torch
 from torch import Tensor
+from torch.fx import Proxy
+
+from ._activations import DEFAULT_SLOPE, LEAKY_RELU
 
 _CHANNEL_DIMS = {"NHWC": -1, "NDHWC": -1, "NWC": -1, "NCHW": 1, "NCDHW": 1, "NCW": 1}
 
@@ -21,6 +26,36 @@ def statistics_dtype(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
+def slope_arguments(
+    negative_slope: float | Tensor, activation: int, x: Tensor
+) -> tuple[float, Tensor | None]:
+    """The ops' negative_slope and negative_slopes. A tensor of one value is taken like a number."""
+    if isinstance(negative_slope, Proxy):
+        return DEFAULT_SLOPE, cast(Tensor, negative_slope.reshape(-1))
+    if not isinstance(negative_slope, Tensor):
+        return negative_slope, None
+    if negative_slope.numel() != 1:
+        return DEFAULT_SLOPE, widened_under_autocast(negative_slope, x)
+    if activation != LEAKY_RELU and not negative_slope.requires_grad:
+        return DEFAULT_SLOPE, None
+    slopes = negative_slope if negative_slope.dim() == 1 else negative_slope.reshape(1)
+    if isinstance(x, Tensor) and slopes.dtype not in (x.dtype, torch.float32):
+        slopes = slopes.to(statistics_dtype(x))
+    return DEFAULT_SLOPE, slopes.to(x.device) if isinstance(x, Tensor) else slopes
+
+
+def is_autocast(x: Tensor) -> bool:
+    return x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+
+
+def widened_under_autocast(vector: Tensor | None, x: Tensor) -> Tensor | None:
+    """A scale that a linear layer has made has 16 bits there, whatever x has."""
+    if isinstance(vector, Tensor) and isinstance(x, Tensor) and vector.dtype != x.dtype:
+        is_narrow = vector.dtype in (torch.float16, torch.bfloat16)
+        return vector.float() if is_narrow and is_autocast(x) else vector
+    return vector
+
+
 def promote_under_autocast(x: Tensor, side_input: Tensor) -> tuple[Tensor, Tensor]:
     """Autocast mixes dtypes in a residual block, where `bn(x) + side_input` takes the wider one."""
     if (
@@ -29,49 +64,8 @@ def promote_under_autocast(x: Tensor, side_input: Tensor) -> tuple[Tensor, Tenso
         and x.dtype != side_input.dtype
         and x.is_floating_point()
         and side_input.is_floating_point()
-        and x.device.type != "meta"
-        and torch.is_autocast_enabled(x.device.type)
+        and is_autocast(x)
     ):
         dtype = torch.promote_types(x.dtype, side_input.dtype)
         return x.to(dtype), side_input.to(dtype)
     return x, side_input
-
-
-def _is_channels_last(x: Tensor) -> bool:
-    """Whether torch would call it so. A slice of such a tensor counts.
-
-    Under vmap, `is_contiguous` takes no memory format.
-    """
-    if x.dim() == 4:
-        n, c, h, w = x.stride()
-        return n >= h >= w >= c > 0 or x.movedim(1, -1).is_contiguous()
-    if x.dim() == 5:
-        n, c, d, h, w = x.stride()
-        return n >= d >= h >= w >= c > 0 or x.movedim(1, -1).is_contiguous()
-    return False
-
-
-def _only_looks_channels_last(x: Tensor) -> bool:
-    """Of a contiguous tensor with axes of size 1. A convolution would take it for channels last."""
-    if x.dim() < 4 or x.stride(1) != 1 or not x.is_cpu:  # CUDA's batch norm hands that on
-        return False
-    return x.stride(-1) != 1 or x.stride(0) != x.shape[1]
-
-
-def has_torchs_layout(x: Tensor) -> bool:
-    if not x.is_contiguous():
-        return _is_channels_last(x)
-    return x.dim() < 4 or x.stride(1) != 1 or not _only_looks_channels_last(x)
-
-
-def laid_out_as_by_torch(x: Tensor) -> Tensor:
-    """torch's batch norm returns contiguous or channels_last, and a later `view` relies on it."""
-    if not isinstance(x, Tensor) or has_torchs_layout(x):
-        return x
-    return x.contiguous().flatten().view(x.shape)
-
-
-def plainly_contiguous(x: Tensor) -> Tensor:
-    """As torch's elementwise ops return a tensor that is in both layouts at once."""
-    is_ambiguous = isinstance(x, Tensor) and x.is_contiguous() and _only_looks_channels_last(x)
-    return x.flatten().view(x.shape) if is_ambiguous else x

@@ -238,6 +238,11 @@ def is_only_its_memory(tensor: Tensor) -> bool:
     return _dispatch_keys(tensor) == _plain_keys(tensor.device)
 
 
+def has_no_ops_of_its_own(tensor: Tensor) -> bool:
+    """True of plain tensors, and of subclasses that only ride along, such as MONAI's."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not tensor.is_nested
+
+
 def become(tensor: Tensor, other: Tensor) -> None:
     """Makes the object `tensor` into what `other` was. `other` must not be used again."""
     _swap_contents(tensor, other)
@@ -249,7 +254,9 @@ def become(tensor: Tensor, other: Tensor) -> None:
 
 if TYPE_CHECKING:
     from torch.nn.modules.batchnorm import _NormBase as NormBase
+    from torch.nn.modules.instancenorm import _InstanceNorm as InstanceNorm
 else:
+    InstanceNorm = _required("torch.nn.modules.instancenorm:_InstanceNorm")
     NormBase = _required("torch.nn.modules.batchnorm:_NormBase")
 BatchNorm: Any = _required("torch.nn.modules.batchnorm:_BatchNorm")
 _for_fusion("torch.nn:Module._compiled_call_impl.__class__")

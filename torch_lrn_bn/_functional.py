@@ -1,13 +1,19 @@
-"""The six functions. They are TensorFlow's ops, and keep its defaults: channels come last."""
+"""The functions. Most are TensorFlow's ops, and all keep its defaults: channels come last."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
 from ._activations import DEFAULT_SLOPE, activation_code
-from ._arguments import channel_dim_of, promote_under_autocast
+from ._arguments import (
+    channel_dim_of,
+    promote_under_autocast,
+    slope_arguments,
+    widened_under_autocast,
+)
 from ._ops.batch_norm import call_fused_batch_norm
 from ._ops.dispatch import ops
+from ._ops.group_norm import call_fused_group_norm
 from ._ops.lrn import call_lrn
 from ._ops.relu import call_relu
 from ._ops.standard import call_op
@@ -92,7 +98,7 @@ def fused_batch_norm(
     exponential_avg_factor: float = 1.0,
     side_input: Tensor | None = None,
     activation: str | None = None,
-    negative_slope: float = DEFAULT_SLOPE,
+    negative_slope: float | Tensor = DEFAULT_SLOPE,
 ) -> FusedBatchNormResult:
     """`activation((x - m) * rsqrt(v + epsilon) * scale + offset + side_input)`, for each channel.
 
@@ -107,7 +113,8 @@ def fused_batch_norm(
         exponential_avg_factor: The weight of this batch in `batch_mean` and `batch_variance`.
         side_input: Of x's shape and dtype.
         activation: None, "relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu" or "gelu_tanh".
-        negative_slope: For "leaky_relu"; any finite number.
+        negative_slope: For "leaky_relu": any finite number, or for a PReLU a tensor of 1 or C
+            values, which gets a gradient.
 
     Returns:
         `y`, like `x`, and four `(C,)` vectors. In training, `batch_mean` and `batch_variance` are
@@ -115,9 +122,11 @@ def fused_batch_norm(
         reserves are `m` and `v`. In inference all four are copies. No input is modified.
     """
     options = (epsilon, channel_dim_of(data_format), is_training, exponential_avg_factor)
-    tail = (activation_code(activation), negative_slope, False)
+    code = activation_code(activation)
     if side_input is not None:
         x, side_input = promote_under_autocast(x, side_input)
+    slope, slopes = slope_arguments(negative_slope, code, x)
+    tail = (code, slope, False, slopes)
     out = call_fused_batch_norm(x, scale, offset, mean, variance, *options, side_input, *tail)
     # Indexed, because an fx proxy cannot be iterated.
     return FusedBatchNormResult(out[0], out[1], out[2], out[3], out[4])
@@ -148,6 +157,40 @@ def fused_batch_norm_grad(
     options = (epsilon, channel_dim_of(data_format), is_training)
     out = call_op(ops.fused_batch_norm_grad.default, *tensors, *options)
     return FusedBatchNormGradResult(out[0], out[1], out[2])
+
+
+def fused_group_norm(
+    x: Tensor,
+    num_groups: int,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    epsilon: float = 1e-5,
+    data_format: str = "NHWC",
+    *,
+    side_input: Tensor | None = None,
+    activation: str | None = None,
+    negative_slope: float | Tensor = DEFAULT_SLOPE,
+) -> Tensor:
+    """`activation((x - m) * rsqrt(v + epsilon) * scale + offset + side_input)`.
+
+    `m` and `v` are the mean and the biased variance of each sample's group of channels.
+
+    Args:
+        x: `(N, *, C)`, or `(N, C, *)` for "NCHW"; any float dtype and strides.
+        num_groups: Any number that divides C. With C groups it is an instance norm.
+        scale, offset: `(C,)`, or `(N, C)` for an adaptive norm, in float32 or x's dtype. None is
+            1 and 0.
+        epsilon, data_format, side_input, activation, negative_slope: As in `fused_batch_norm`.
+
+    Returns:
+        A tensor with the shape, dtype and layout of `x`.
+    """
+    dim, code = channel_dim_of(data_format), activation_code(activation)
+    if side_input is not None:
+        x, side_input = promote_under_autocast(x, side_input)
+    scale, offset = widened_under_autocast(scale, x), widened_under_autocast(offset, x)
+    tail = (side_input, code, *slope_arguments(negative_slope, code, x))
+    return call_fused_group_norm(x, num_groups, scale, offset, epsilon, dim, *tail)[0]
 
 
 def relu(features: Tensor) -> Tensor:

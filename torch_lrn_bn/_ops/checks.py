@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._activations import ACTIVATIONS
+from .._activations import ACTIVATIONS, LEAKY_RELU
 from .._compat import check
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -72,13 +72,51 @@ class Checks:
         for name, tensor in tensors.items():
             if tensor is not None:
                 self._shape(name, tensor, (self.channels,), meaning)
-                self.require(
-                    tensor.dtype in (torch.float32, self.main.dtype, *also),
-                    f"{name} must have dtype float32 or that of {self.name}, {self.main.dtype}, "
-                    f"but got {tensor.dtype}",
-                )
+                self._parameter_dtype(name, tensor, *also)
 
-    def batch_norm_options(self, epsilon: float, activation: int, negative_slope: float) -> None:
+    def _parameter_dtype(self, name: str, tensor: Tensor, *also: torch.dtype) -> None:
+        self.require(
+            tensor.dtype in (torch.float32, self.main.dtype, *also),
+            f"{name} must have dtype float32 or that of {self.name}, {self.main.dtype}, "
+            f"but got {tensor.dtype}",
+        )
+
+    def channel_matrices(self, **tensors: Tensor | None) -> None:
+        """One value a channel, for all samples or for each."""
+        shape = (self.main.shape[0], self.channels)
+        for name, tensor in tensors.items():
+            if tensor is not None and tensor.dim() == 2:
+                self._shape(name, tensor, shape, lambda: f"shape {shape[1:]} or {shape}")
+                self._parameter_dtype(name, tensor)
+            else:
+                self.channel_vectors(**{name: tensor})
+
+    def slopes(self, slopes: Tensor | None, activation: int, by_sample: bool = False) -> None:
+        if slopes is None:
+            return
+        needs = "a tensor for negative_slope needs the activation leaky_relu (3)"
+        self.require(activation == LEAKY_RELU, needs)
+        if slopes.shape == (1,):
+            self._parameter_dtype("negative_slope", slopes)
+        else:
+            (self.channel_matrices if by_sample else self.channel_vectors)(negative_slope=slopes)
+
+    def groups(self, num_groups: int, **statistics: Tensor) -> None:
+        self.require(self.channel_dim != 0, "channel_dim must not be 0, which is the batch")
+        check(
+            num_groups > 0 and self.channels % num_groups == 0,
+            lambda: (
+                f"{self.op}: num_groups must be positive and divide the {self.channels} "
+                f"channels on axis {self.channel_dim} of {self.name} {tuple(self.main.shape)} "
+                f"(data_format chooses the axis), but got {num_groups}"
+            ),
+        )
+        shape = (self.main.shape[0], num_groups)
+        for name, tensor in statistics.items():
+            self._shape(name, tensor, shape, lambda: f"shape {shape}")
+            self._parameter_dtype(name, tensor, *_FLOATS)
+
+    def norm_options(self, epsilon: float, activation: int, negative_slope: float) -> None:
         self.require(
             0 <= epsilon < math.inf, f"epsilon must be finite and non-negative, but got {epsilon}"
         )

@@ -8,6 +8,7 @@ from torch import Tensor
 from .._compat import is_watched
 from .batch_norm import BatchNorm
 from .batch_norm.sync import Peers
+from .group_norm import GroupNorm
 from .norm.call import record, run
 from .norm.kind import Norm, NormCall
 from .norm.running_stats import Tracking
@@ -27,7 +28,8 @@ def _norm_of(fields: tuple[Any, ...]) -> Norm:
     """Every kind begins with the same six fields."""
     epsilon, channel_dim, of_input, tracking, peers, groups, own = fields
     shared = (epsilon, channel_dim, of_input, _new(Tracking, tracking), peers and Peers(*peers))
-    return _new(BatchNorm, (*shared, groups, own))
+    kind: Any = BatchNorm if groups is None else GroupNorm
+    return _new(kind, (*shared, groups, own))
 
 
 def from_plain_tuples(*parts: Any) -> NormCall:

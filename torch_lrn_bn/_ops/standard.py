@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._activations import ACTIVATIONS
 from .._compat import OpOverload, current_decompositions, is_exporting_to_onnx
 from .dispatch import call_native, registry, with_defaults
 
@@ -80,3 +81,14 @@ def like_input(y: Tensor, x: Tensor, channel_dim: int) -> Tensor:
 def number(value: float, like: Tensor) -> Tensor:
     """The ONNX exporters round a Python number to float32."""
     return torch.full((), value, dtype=like.dtype, device=like.device)
+
+
+def spread(vector: Tensor, x: Tensor) -> Tensor:
+    """A value a channel, for all samples or for each, to go with `x` in channels first."""
+    return cast(vector, x.dtype)[(..., *[None] * (x.dim() - 2))]
+
+
+def activated(z: Tensor, activation: int, negative_slope: float, slopes: Tensor | None) -> Tensor:
+    if slopes is None:
+        return ACTIVATIONS[activation].value(z, negative_slope)
+    return torch.where(z > 0, z, z * spread(slopes, z))

@@ -1,6 +1,5 @@
 """FusedBatchNorm, and the drop-ins for torch's batch norm layers."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,17 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Proxy
 
-from .._activations import DEFAULT_SLOPE, activation_code
-from .._arguments import channel_dim_of, laid_out_as_by_torch
+from .._activations import DEFAULT_SLOPE
 from .._compat import is_exporting_to_onnx, record_running_module_as
-from .._ops.norm.tail import own_tail
+from .._layouts import laid_out_as_by_torch
 from .._ops.standard import cast
 from ._batch_norm_base import BatchNormBase, is_leaving_training
+from ._fused import FusedLayer, check_options
 from ._fx import record_as_leaf
 from ._keras import layer_from_keras
 
 
-class FusedBatchNorm(BatchNormBase):
+class FusedBatchNorm(FusedLayer, BatchNormBase):
     """Batch norm, an optional add and an optional activation in one call, at any rank from 2 up.
 
     The positional arguments and the `state_dict` are those of `torch.nn.BatchNorm2d`.
@@ -32,14 +31,11 @@ class FusedBatchNorm(BatchNormBase):
         track_running_stats: Whether there are running statistics for eval to use.
         data_format: "NCHW" for channels on axis 1, or "NHWC" for the last axis.
         activation: None, "relu", "relu6", "leaky_relu", "silu", "hardswish", "gelu" or "gelu_tanh".
-        negative_slope: For "leaky_relu"; any finite number.
+        negative_slope: For "leaky_relu": any finite number, or a parameter of 1 or C values.
 
     Shape:
         The input, the side input and the output are all `(N, C, *)`, or `(N, *, C)` for "NHWC".
     """
-
-    activation: str | None = None
-    negative_slope: float = DEFAULT_SLOPE
 
     def __init__(
         self,
@@ -53,20 +49,13 @@ class FusedBatchNorm(BatchNormBase):
         *,
         data_format: str = "NCHW",
         activation: str | None = None,
-        negative_slope: float = DEFAULT_SLOPE,
+        negative_slope: float | Tensor = DEFAULT_SLOPE,
     ) -> None:
-        channel_dim_of(data_format)
-        activation_code(activation)
-        if not (math.isfinite(eps) and eps >= 0):
-            raise ValueError(f"eps must be finite and at least 0, but got {eps!r}")
-        if not math.isfinite(negative_slope):
-            raise ValueError(f"negative_slope must be finite, but got {negative_slope!r}")
+        check_options(eps, data_format, activation, negative_slope)
         super().__init__(
             num_features, eps, momentum, affine, track_running_stats, device=device, dtype=dtype
         )
-        self.data_format = data_format
-        self.activation = activation
-        self.negative_slope = negative_slope
+        self._set_options(data_format, activation, negative_slope)
 
     @classmethod
     def from_keras(
@@ -81,11 +70,10 @@ class FusedBatchNorm(BatchNormBase):
 
     def forward(self, x: Tensor, side_input: Tensor | None = None) -> Tensor:
         """`activation(batch_norm(x) + side_input)`."""
-        tail = own_tail(side_input, None, activation_code(self.activation), self.negative_slope)
-        if (y := self._short_cut(x, tail)) is not None:
-            return y
         if isinstance(x, Proxy) and (node := record_as_leaf(self, x, side_input)) is not None:
             return node
+        if (y := self._short_cut(x, tail := self._tail(x, side_input))) is not None:
+            return y
         return self._run(self._call(x, tail))
 
     def _check_input_dim(self, input: Tensor) -> None:
@@ -93,10 +81,7 @@ class FusedBatchNorm(BatchNormBase):
             raise ValueError(f"x must have 2 or more dimensions, but got {input.dim()}")
 
     def extra_repr(self) -> str:
-        options = f"data_format={self.data_format!r}, activation={self.activation!r}"
-        if self.activation == "leaky_relu":
-            options += f", negative_slope={self.negative_slope}"
-        return f"{super().extra_repr()}, {options}"
+        return f"{super().extra_repr()}, {self._options_repr()}"
 
 
 class DropInBatchNorm(BatchNormBase):

@@ -10,8 +10,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from .. import _compat
-from .._arguments import channel_dim_of, has_torchs_layout, promote_under_autocast
+from .._arguments import channel_dim_of, promote_under_autocast
 from .._compat import buffers_of, is_watched, parameters_of
+from .._layouts import has_torchs_layout
 from .._ops.batch_norm import BatchNorm
 from .._ops.batch_norm.sync import Peers
 from .._ops.dispatch import is_plain_eager
@@ -20,7 +21,7 @@ from .._ops.norm.kind import NormCall
 from .._ops.norm.running_stats import UNTRACKED, Tracking
 from .._ops.norm.tail import NO_TAIL, Tail
 from ._fx import record_as_leaf, refuse_scripting
-from ._norm import NormLayer
+from ._norm import NormLayer, check_channels
 
 _Self = TypeVar("_Self", bound="BatchNormBase")
 _STATISTICS = ("running_mean", "running_var")
@@ -113,10 +114,10 @@ class BatchNormBase(NormLayer, _compat.NormBase):
         if isinstance(x, Tensor):  # and not an fx proxy
             self._check_input_dim(x)
             if weight is None and mean is not None:
-                _check_channels(x, dim, mean.shape[0])
+                check_channels(x, dim, mean.shape[0])
             if peers is not None:
                 # Before the collective, which cannot survive rows of different lengths.
-                _check_channels(x, dim, self.num_features if weight is None else weight.shape[0])
+                check_channels(x, dim, self.num_features if weight is None else weight.shape[0])
             elif of_batch:
                 self._check_batch(x, dim)
         if tail.side_input is not None:
@@ -127,6 +128,8 @@ class BatchNormBase(NormLayer, _compat.NormBase):
             weight, bias = (
                 None if tensor is None else tensor.detach() for tensor in (weight, bias)
             )
+            if isinstance(tail.slopes, Tensor):
+                tail = Tail(tail.side_input, tail.slopes.detach(), *tail[2:])
         if not of_batch:
             tracking = Tracking(mean, variance)
         elif training and self.track_running_stats:
@@ -221,13 +224,3 @@ class BatchNormBase(NormLayer, _compat.NormBase):
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (", frozen=True" if self.frozen else "")
-
-
-def _check_channels(x: Tensor, channel_dim: int, channels: int) -> None:
-    """The op checks this against the weight, where there is one."""
-    if x.shape[channel_dim] != channels:
-        hint = "; another axis has that many, so check data_format" if channels in x.shape else ""
-        raise RuntimeError(
-            f"x must have num_features = {channels} channels on axis {channel_dim}, but has shape "
-            f"{tuple(x.shape)}{hint}"
-        )

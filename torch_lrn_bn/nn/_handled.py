@@ -1,4 +1,4 @@
-"""Other libraries' batch norm layers, which a `Handler` describes.
+"""Other libraries' batch and group norm layers, which a `Handler` describes.
 
 Such a layer is converted to a subclass of its own class, so that its library still knows it.
 """
@@ -13,7 +13,7 @@ from torch.fx import Proxy
 
 from .. import _compat
 from .._activations import NO_ACTIVATION
-from .._arguments import laid_out_as_by_torch, plainly_contiguous
+from .._layouts import laid_out_as_by_torch, plainly_contiguous
 from .._ops.batch_norm import BatchNorm
 from .._ops.norm.kind import NormCall
 from .._ops.norm.model_tail import tail_of, with_tail
@@ -23,17 +23,18 @@ from .._patterns import Step, step_of_module
 from ._batch_norm import DropInBatchNorm
 from ._batch_norm_base import is_leaving_training
 from ._fx import record_as_leaf, refuse_scripting
+from ._group_norm import GroupNorm
 from ._norm import NormLayer
 from ._sync_batch_norm import SyncBatchNorm
 
 
 @dataclass(frozen=True)
 class Handler:
-    """Says what a layer's `forward(x)` computes: a batch norm, and then some of its children.
+    """Says what a layer's `forward(x)` computes: a norm, and then some of its children.
 
     Args:
         then: The names of the children that the result goes through, in order.
-        frozen: False for a subclass of one of torch's batch norm layers. True for a layer on
+        frozen: False for a subclass of torch's batch or group norm layers. True for a layer on
             `(N, C, H, W)` that always normalises by its `running_mean`, `running_var`, `weight`
             and `bias`.
         eps: A frozen layer's epsilon, if it has no attribute `eps`.
@@ -60,6 +61,10 @@ _HANDLERS = {
     "timm.layers.norm_act.BatchNormAct2d": Handler(_DROP_ACT),
     "timm.layers.norm_act.SyncBatchNormAct": Handler(_DROP_ACT),
     "timm.layers.norm_act.FrozenBatchNormAct2d": Handler(_DROP_ACT, frozen=True),
+    "timm.layers.norm_act.GroupNormAct": Handler(_DROP_ACT),
+    "timm.layers.norm_act.GroupNorm1Act": Handler(_DROP_ACT),
+    "timm.layers.norm.GroupNorm": Handler(),
+    "timm.layers.norm.GroupNorm1": Handler(),
     "torchvision.ops.misc.FrozenBatchNorm2d": Handler(frozen=True),
 } | {
     f"transformers.models.{model}.modeling_{model}.{prefix}FrozenBatchNorm2d": Handler(
@@ -84,9 +89,13 @@ def register_handler(layer_class: type[nn.Module] | str, handler: Handler) -> No
     if not isinstance(handler, Handler):
         raise TypeError(f"handler must be a Handler, but got {type(handler).__name__}")
     if not isinstance(layer_class, str):
-        base = nn.Module if handler.frozen else _compat.BatchNorm
+        base = nn.Module if handler.frozen else (_compat.BatchNorm, nn.GroupNorm)
         if not (isinstance(layer_class, type) and issubclass(layer_class, base)):
-            kind = "a module class" if handler.frozen else "a subclass of a torch.nn batch norm"
+            kind = (
+                "a module class"
+                if handler.frozen
+                else "a subclass of a torch.nn batch norm or GroupNorm"
+            )
             raise TypeError(f"layer_class must be {kind}, but got {layer_class!r}")
         layer_class = _name_of(layer_class)
     _HANDLERS[layer_class] = handler
@@ -150,6 +159,20 @@ class _Trainable(Handled):
         return self._then(self._torchs_forward(x))
 
 
+class _Grouped(Handled):
+    def _call_or_none(self: Any, x: Tensor) -> NormCall | None:
+        # timm's "fast norm" has dtypes of its own.
+        return None if getattr(self, "_fast_norm", False) else self._group_call(x)
+
+    def __prepare_scriptable__(self) -> nn.Module:  # type: ignore[override]
+        """TorchScript puts this layer of the original class in its place, in the model too."""
+        original: nn.Module = object.__new__(self._original_class)
+        vars(original).update(vars(self))
+        for name in "_plan", "_fuses_own_activation":
+            vars(original).pop(name, None)
+        return original
+
+
 class _Frozen(Handled):
     _original_keeps_input = False
 
@@ -175,7 +198,9 @@ class _Frozen(Handled):
 @functools.cache
 def _subclass(original: type, handler: Handler, synchronized: bool) -> Any:
     bases: tuple[type, ...] = (_Frozen,)
-    if not handler.frozen:
+    if issubclass(original, nn.GroupNorm) and not handler.frozen:
+        bases = (_Grouped, GroupNorm)
+    elif not handler.frozen:
         bases = (_Trainable, SyncBatchNorm if synchronized else DropInBatchNorm)
     members = {"_original_class": original, "_handler": handler, "__module__": "torch_lrn_bn.nn"}
     return type(original.__name__, (*bases, original), members)

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from .._arguments import channel_dim_of, plainly_contiguous
+from .._arguments import channel_dim_of
+from .._layouts import plainly_contiguous
 from .._ops.lrn import call_lrn, options_of_torchs
 from ._fx import record_as_leaf, refuse_scripting
 

@@ -22,6 +22,7 @@ class Runner(Protocol):
 
 
 class NormLayer(nn.Module):
+    __jit_ignored_attributes__: ClassVar[list[str]] = ["_plan"]
     _plan: Runner | None = None
     _after_loading: ClassVar[list[Callable[["NormLayer"], None]]] = []
     _original_keeps_input = True  # for backward, so that the model cannot be overwriting it
@@ -45,3 +46,15 @@ class NormLayer(nn.Module):
 
             return run_in_graph(*as_plain_tuples(call))
         return run(call) if self._plan is None else self._plan.run(self, call)
+
+
+def check_channels(
+    x: Tensor, channel_dim: int, channels: int, option: str = "num_features"
+) -> None:
+    """The op checks this against the weight, where there is one."""
+    if x.shape[channel_dim] != channels:
+        hint = "; another axis has that many, so check data_format" if channels in x.shape else ""
+        raise RuntimeError(
+            f"x must have {option} = {channels} channels on axis {channel_dim}, but has shape "
+            f"{tuple(x.shape)}{hint}"
+        )

@@ -47,7 +47,7 @@ class SyncBatchNorm(FusedBatchNorm, DropInBatchNorm, torch.nn.SyncBatchNorm):
         bias: bool = True,
         data_format: str = "NCHW",
         activation: str | None = None,
-        negative_slope: float = DEFAULT_SLOPE,
+        negative_slope: float | Tensor = DEFAULT_SLOPE,
     ) -> None:
         options = (num_features, eps, momentum, affine, track_running_stats, device, dtype)
         super().__init__(

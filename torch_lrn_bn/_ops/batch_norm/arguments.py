@@ -23,6 +23,7 @@ class Arguments(NamedTuple):
     activation: int = 0
     negative_slope: float = DEFAULT_SLOPE
     float64_reserves: bool = False
+    negative_slopes: Tensor | None = None
 
 
 class GradArguments(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._activations import LEAKY_RELU
 from ..._arguments import statistics_dtype
 from ..checks import Checks
 from ..dispatch import ops, register_fake
@@ -15,7 +16,8 @@ def _fake_results(*arguments: Any) -> tuple[Tensor, ...]:
     a = Arguments(*arguments)
     checks = Checks("fused_batch_norm", "x", a.x, a.channel_dim)
     checks.channel_vectors(scale=a.scale, offset=a.offset)
-    checks.batch_norm_options(a.epsilon, a.activation, a.negative_slope)
+    checks.norm_options(a.epsilon, a.activation, a.negative_slope)
+    checks.slopes(a.negative_slopes, a.activation)
     checks.like_main(side_input=a.side_input)
     checks.finite(exponential_avg_factor=a.exponential_avg_factor)
     if not a.is_training or a.exponential_avg_factor != 1:
@@ -31,8 +33,8 @@ def _fake_results(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _fake_layer(x: Tensor, scale: Any, offset: Any, side_input: Any, *rest: Any) -> Any:
-    epsilon, dim, activation, slope, is_training, mean, variance, *_ = rest
-    options = (epsilon, dim, is_training, 1.0, side_input, activation, slope, True)
+    epsilon, dim, activation, slope, is_training, mean, variance, *_, slopes = rest
+    options = (epsilon, dim, is_training, 1.0, side_input, activation, slope, True, slopes)
     y, _, _, *reserves = _fake_results(x, scale, offset, mean, variance, *options)
     return y, *reserves
 
@@ -43,8 +45,8 @@ def _fake_statistics(x: Tensor, channel_dim: int, *_: Any) -> tuple[Tensor, ...]
 
 
 def _fake_output(x: Tensor, scale: Any, offset: Any, side_input: Any, *rest: Any) -> Tensor:
-    *settings, mean, variance = rest
-    return _fake_layer(x, scale, offset, side_input, *settings, True, mean, variance)[0]
+    *settings, mean, variance, slopes = rest
+    return _fake_layer(x, scale, offset, side_input, *settings, True, mean, variance, slopes)[0]
 
 
 def _fake_gradients(
@@ -68,7 +70,7 @@ def _fake_gradients(
     checks.like_main(y_backprop=dy, y=y, side_input=side_input)
     checks.channel_vectors(scale=scale, offset=offset)
     checks.channel_vectors(torch.float64, reserve_space_1=mean, reserve_space_2=variance)
-    checks.batch_norm_options(epsilon, activation, negative_slope)
+    checks.norm_options(epsilon, activation, negative_slope)
     length = checks.channels if is_training or parameter_grads else 0
     dscale = x.new_empty(length, dtype=statistics_dtype(x) if scale is None else scale.dtype)
     doffset = x.new_empty(length, dtype=(dscale if offset is None else offset).dtype)
@@ -101,9 +103,17 @@ def _fake_grad_sums(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _fake_grad_apply(*arguments: Any) -> Tensor:
-    *leading, offset, activation, _, _, slope, side_input = arguments
+    *leading, offset, activation, _, _, slope, side_input, _ = arguments
     trailing: Any = (True, offset, activation, None, True, slope, side_input)
     return _fake_gradients(*leading, *trailing)[0]
+
+
+def _fake_prelu_grad(*arguments: Any) -> tuple[Tensor, ...]:
+    *leading, slopes, side_input, side_grad, sums_only = arguments
+    trailing: Any = (LEAKY_RELU, None, True, 0.0, side_input, side_grad)
+    dx, dscale, doffset, dz = _fake_gradients(*leading, *trailing)
+    first = dscale.new_empty(2 * dscale.numel(), dtype=torch.float64) if sums_only else dx
+    return first, dscale, doffset, dz, slopes.new_empty(slopes.shape)
 
 
 for _op, _fake in (
@@ -113,6 +123,7 @@ for _op, _fake in (
     (ops._fused_batch_norm_output, _fake_output),
     (ops.fused_batch_norm_grad, _fake_grad),
     (ops._fused_batch_norm_grad, _fake_gradients),
+    (ops._batch_norm_prelu_grad, _fake_prelu_grad),
     (ops._batch_norm_moments, _fake_moments),
     (ops._batch_norm_apply, _fake_merge),
     (ops._batch_norm_grad_sums, _fake_grad_sums),

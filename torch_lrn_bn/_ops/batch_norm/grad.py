@@ -46,3 +46,4 @@ class FusedBatchNormGradFunction(OpFunction):
 register(FusedBatchNormGradFunction)
 register_vmap(ops.fused_batch_norm_grad.default, map_as_channels)
 register_without_derivative(ops._fused_batch_norm_grad.default)
+register_without_derivative(ops._batch_norm_prelu_grad.default)

@@ -17,6 +17,8 @@ def map_as_channels(op: OpOverload, args: dict[str, Any]) -> Any:
     for name, value in args.items():
         if name in _FULL_SIZE and value is not None:
             args[name] = value.movedim(0, dim).flatten(dim, dim + 1)
+        elif name == "negative_slopes" and value is not None and value.shape[1:] == (1,):
+            args[name] = value.expand(sizes).flatten()
         elif isinstance(value, Tensor) and value.dim() > 1:
             args[name] = value.flatten(0, 1)
         elif isinstance(value, Tensor):

@@ -36,6 +36,7 @@ _statistics = ops._batch_norm_statistics.default
 _output = ops._fused_batch_norm_output.default
 _grad = ops.fused_batch_norm_grad.default
 _grad_with_choices = ops._fused_batch_norm_grad.default
+_prelu_grad = ops._batch_norm_prelu_grad.default
 _run_layer = without_frame(_layer)
 
 
@@ -50,6 +51,9 @@ class BatchNorm(NamedTuple):
     groups: None = None
     taken: tuple[Any, ...] | None = None  # once started: mean, variance, and the peers' count
 
+    def output_dtype(self, x: Tensor) -> torch.dtype:
+        return x.dtype
+
     def forward(
         self, x: Tensor, scale: Tensor | None, offset: Tensor | None, tail: Tail
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -59,10 +63,10 @@ class BatchNorm(NamedTuple):
             return self.output(x, scale, offset, tail, mean, variance), mean, variance
         if of_input and is_repeat(tracking.guarded):
             tracking = UNTRACKED
-        side_input, _, activation, slope, _ = tail
+        side, slopes, activation, slope, _ = tail
         try:
             return _run_layer(
-                x, scale, offset, side_input, epsilon, dim, activation, slope, of_input, *tracking
+                x, scale, offset, side, epsilon, dim, activation, slope, of_input, *tracking, slopes
             )
         except RuntimeError as error:
             restore_out_of_memory(error)
@@ -77,12 +81,12 @@ class BatchNorm(NamedTuple):
         mean: Tensor,
         variance: Tensor,
     ) -> Tensor:
-        side_input, _, activation, slope, _ = tail
+        side_input, slopes, activation, slope, _ = tail
         settings = (self.epsilon, self.channel_dim, activation, slope)
-        return call_native(_output, x, scale, offset, side_input, *settings, mean, variance)
+        return call_native(_output, x, scale, offset, side_input, *settings, mean, variance, slopes)
 
     def in_steps(self, call: NormCall) -> Tensor:
-        x, scale, offset, _, (side_input, _, activation, slope, _) = call
+        x, scale, offset, _, (side_input, slopes, activation, slope, _) = call
         epsilon, dim, of_input, tracking, peers, _, _ = self
         if peers is not None:
             taken, track = sync.take_statistics(x, dim, tracking, peers)
@@ -90,7 +94,7 @@ class BatchNorm(NamedTuple):
             track()  # only now, as the arguments have been checked
             return y
         given = (None, None) if of_input else (tracking.mean, tracking.variance)
-        options = (epsilon, dim, of_input, 1.0, side_input, activation, slope)
+        options = (epsilon, dim, of_input, 1.0, side_input, activation, slope, False, slopes)
         results = call_op(ops.fused_batch_norm.default, x, scale, offset, *given, *options)
         # Indexed, because an fx proxy cannot be iterated.
         y, mean, unbiased, _, biased = (results[index] for index in range(5))
@@ -125,7 +129,7 @@ class BatchNorm(NamedTuple):
         self, dy: Tensor, saved: Saved, activation: int, negative_slope: float, wanted: Wanted
     ) -> tuple[Any, ...]:
         epsilon, dim, of_input, _, peers, _, taken = self
-        x, scale, offset, side_input, _, mean, variance, y = saved
+        x, scale, offset, side_input, slopes, mean, variance, y = saved
         of_x, of_scale, of_offset, of_side, _, of_statistics = wanted
         if peers is not None and taken is not None:
             backward = sync.Backward(self, peers, taken[2], activation, negative_slope, of_x)
@@ -135,6 +139,9 @@ class BatchNorm(NamedTuple):
         if of_statistics or backward_is_differentiated():
             saved = (x, *saved[1:])
             return self._differentiable(dy, saved, activation, negative_slope, of_statistics)
+        if slopes is not None:
+            given = (dy, x, scale, mean, variance, epsilon, dim, of_input, offset, slopes)
+            return *call_below_autograd(_prelu_grad, *given, side_input, of_side, False), None
         args = (dy, x, scale, mean, variance, epsilon, dim, of_input, offset, activation)
         takes_sums = of_input or of_scale or of_offset
         has_third_tensor = y is not None or side_input is not None
@@ -150,12 +157,14 @@ class BatchNorm(NamedTuple):
     ) -> tuple[Any, ...]:
         """A backward pass that can be differentiated, and that reaches given statistics too."""
         epsilon, dim, of_input, *_ = self
-        x, scale, offset, side_input, _, mean, variance, y = saved
+        x, scale, offset, side_input, slopes, mean, variance, y = saved
         if of_input:
             mean, variance = attach_statistics(self, x, mean, variance)
         dslopes = None
-        if y is not None or side_input is not None:
+        if y is not None or side_input is not None or slopes is not None:
             t = Terms(self, (*saved[:5], mean, variance, y), activation, slope)
+            if slopes is not None:
+                dslopes = t.as_vector(t.over_positions(t.where_it_leaks(t.load(dy) * t.z)), slopes)
             dy, activation = t.store(t.through_activation(t.load(dy))), NO_ACTIVATION
         # The statistics' gradients are made of the parameters', which must not be rounded yet.
         dtype = statistics_dtype(x)

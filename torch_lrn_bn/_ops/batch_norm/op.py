@@ -19,7 +19,7 @@ _op = ops.fused_batch_norm.default
 
 
 def _call(a: Arguments) -> NormCall:
-    tail = own_tail(a.side_input, None, a.activation, a.negative_slope)
+    tail = own_tail(a.side_input, a.negative_slopes, a.activation, a.negative_slope)
     return NormCall(
         a.x, a.scale, a.offset, BatchNorm(a.epsilon, a.channel_dim, a.is_training), tail
     )
@@ -49,7 +49,7 @@ class FusedBatchNormFunction(OpFunction):
         exponential_avg_factor: float = 1.0,
         side_input: Tensor | None = None,
         activation: int = 0,
-        *later: float,
+        *later: float | Tensor | None,
     ) -> tuple[Tensor, ...]:
         tensors = (x, scale, offset, mean, variance)
         options = (epsilon, channel_dim, is_training, exponential_avg_factor)

@@ -8,16 +8,20 @@ from torch import Tensor
 from ..._activations import ACTIVATIONS, NO_ACTIVATION
 from ..._compat import is_exporting_to_onnx
 from ..dispatch import ops
-from ..standard import cast, channels_first, like_input, number, register_standard_form
+from ..standard import (
+    activated,
+    cast,
+    channels_first,
+    like_input,
+    number,
+    register_standard_form,
+    spread,
+)
 from .arguments import Arguments, GradArguments
 
 
 def _other_axes(x: Tensor) -> list[int]:
     return [0, *range(2, x.dim())]
-
-
-def _spread(vector: Tensor, x: Tensor) -> Tensor:
-    return cast(vector, x.dtype).reshape([-1] + [1] * (x.dim() - 2))
 
 
 def _count(x: Tensor) -> Tensor:
@@ -29,7 +33,7 @@ def _by_formula(
     x: Tensor, scale: Tensor, offset: Tensor, mean: Tensor, variance: Tensor, epsilon: float
 ) -> Tensor:
     gain = scale * (variance + epsilon).rsqrt()
-    return (x - _spread(mean, x)) * _spread(gain, x) + _spread(offset, x)
+    return (x - spread(mean, x)) * spread(gain, x) + spread(offset, x)
 
 
 def _normalized(
@@ -55,7 +59,7 @@ def _fused_batch_norm(*arguments: Any) -> tuple[Tensor, ...]:
     x = channels_first(a.x, a.channel_dim)
     if a.is_training:
         batch_mean = mean = x.mean(_other_axes(x))
-        variance = (x - _spread(mean, x)).square().mean(_other_axes(x))
+        variance = (x - spread(mean, x)).square().mean(_other_axes(x))
         count = _count(x)
         batch_variance = variance * count / (count - 1).clamp(min=1)
         if a.exponential_avg_factor != 1:
@@ -68,7 +72,7 @@ def _fused_batch_norm(*arguments: Any) -> tuple[Tensor, ...]:
     z = _normalized(x, a.scale, a.offset, mean, variance, a.epsilon, a.is_training)
     if a.side_input is not None:
         z = z + channels_first(a.side_input, a.channel_dim)
-    y = ACTIVATIONS[a.activation].value(z, a.negative_slope)
+    y = activated(z, a.activation, a.negative_slope, a.negative_slopes)
     if a.float64_reserves:
         mean, variance = mean.double(), variance.double()
     statistics = (batch_mean, batch_variance, mean, variance)
@@ -82,12 +86,12 @@ def _fused_batch_norm_grad(*arguments: Any) -> tuple[Tensor, ...]:
     if a.activation != NO_ACTIVATION:
         z = _normalized(x, a.scale, a.offset, mean, variance, a.epsilon)
         dy = ACTIVATIONS[a.activation].gradient(dy, z, a.negative_slope)
-    gain = _spread((variance + number(a.epsilon, x)).rsqrt(), x)
-    normalized = (x - _spread(mean, x)) * gain
+    gain = spread((variance + number(a.epsilon, x)).rsqrt(), x)
+    normalized = (x - spread(mean, x)) * gain
     scale_grad, offset_grad = (dy * normalized).sum(_other_axes(x)), dy.sum(_other_axes(x))
     if a.is_training:
-        dy = dy - (_spread(offset_grad, x) + normalized * _spread(scale_grad, x)) / _count(x)
-    dx = dy * (gain if a.scale is None else gain * _spread(a.scale, x))
+        dy = dy - (spread(offset_grad, x) + normalized * spread(scale_grad, x)) / _count(x)
+    dx = dy * (gain if a.scale is None else gain * spread(a.scale, x))
     scale_grad = scale_grad if a.scale is None else cast(scale_grad, a.scale.dtype)
     offset_grad = cast(offset_grad, scale_grad.dtype if a.offset is None else a.offset.dtype)
     return like_input(dx, a.x, a.channel_dim), scale_grad, offset_grad

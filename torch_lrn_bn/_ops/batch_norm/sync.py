@@ -23,6 +23,7 @@ from ..norm.running_stats import Tracking
 _moments = ops._batch_norm_moments.default
 _merge = ops._batch_norm_apply.default
 _grad_sums = ops._batch_norm_grad_sums.default
+_prelu_grad = ops._batch_norm_prelu_grad.default
 _grad_apply = ops._batch_norm_grad_apply.default
 
 
@@ -81,13 +82,17 @@ class Backward(NamedTuple):
 
 
 def _gradients(backward: Backward, dy: Tensor, *saved: Any) -> Gradients:
-    x, scale, offset, side_input, _, mean, variance, y = saved
+    x, scale, offset, side_input, slopes, mean, variance, y = saved
     norm, peers, count, activation, slope, needs_dx = backward
     epsilon, dim = norm.epsilon, norm.channel_dim
     forward_call = (x, scale, mean, variance, epsilon, dim, offset)
-    sums, dscale, doffset, dz = call_below_autograd(
-        _grad_sums, dy, *forward_call, activation, y, slope, side_input
-    )
+    args: tuple[object, ...]
+    if slopes is None:
+        args = (dy, *forward_call, activation, y, slope, side_input)
+        (sums, dscale, doffset, dz), dslopes = call_below_autograd(_grad_sums, *args), None
+    else:
+        args = (dy, x, scale, mean, variance, epsilon, dim, True, offset, slopes, side_input)
+        sums, dscale, doffset, dz, dslopes = call_below_autograd(_prelu_grad, *args, True, True)
     dz = dy if y is None and side_input is None else dz
     if y is not None:
         dy, activation = dz, NO_ACTIVATION
@@ -95,9 +100,9 @@ def _gradients(backward: Backward, dy: Tensor, *saved: Any) -> Gradients:
     dx = None
     if needs_dx:
         dx = call_below_autograd(
-            _grad_apply, dy, *forward_call, activation, gathered, count, slope, side_input
+            _grad_apply, dy, *forward_call, activation, gathered, count, slope, side_input, slopes
         )
-    return dx, dscale, doffset, dz, None, None
+    return dx, dscale, doffset, dz, dslopes, None
 
 
 class _NoSecondDerivative(torch.autograd.Function):

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ... import _memory
-from .kind import Norm, Saved, Wanted
+from .kind import Norm, Wanted
 from .tail import Tail, backward_keeps
 
 
@@ -21,18 +21,20 @@ def save(
     )
     x, side_input = x if keeps_x else None, side_input if keeps_side else None
     saved = (x, scale, offset, side_input, slopes, mean, variance, y if keeps_y else None)
+    if norm.groups is not None and not activation and offset is not None and offset.dim() == 1:
+        saved = (x, scale, None, *saved[3:])  # as torch's own does not keep it
     # A checkpoint knows saved tensors only by their order and shapes. With another order, it
     # notices a layer that is fused in one of its two runs and not in the other.
     ctx.save_for_backward(*(saved[::-1] if activation else saved))
     ctx.norm = (norm, activation, negative_slope, wanted)
     if keeps_x and _memory.open_blocks and _memory.is_saving():
-        _offer_recipe(ctx, norm, tail, saved, y, keeps_side)
+        _offer_recipe(ctx, norm, tail, values, y, keeps_side)
 
 
 def _offer_recipe(
-    ctx: Any, norm: Norm, tail: Tail, saved: Saved, y: Tensor, saves_side_input: bool
+    ctx: Any, norm: Norm, tail: Tail, values: tuple[Any, ...], y: Tensor, saves_side_input: bool
 ) -> None:
-    x, scale, offset, _, slopes, mean, variance, _ = saved
+    (x, scale, offset, mean, variance), slopes = values, tail.slopes
     scale, offset, slopes = (
         v if v is None else v.detach().clone() for v in (scale, offset, slopes)
     )

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from .running_stats import Tracking
@@ -24,7 +25,7 @@ class Norm(Protocol):
 
     @property
     def groups(self) -> int | None:
-        """In each sample; None where a channel has one mean for the whole batch."""
+        """In each sample, or 0 for one a channel. None where a mean spans the whole batch."""
 
     @property
     def of_input(self) -> bool:
@@ -36,6 +37,8 @@ class Norm(Protocol):
     @property
     def peers(self) -> object:
         """The processes that it shares its statistics with, or None."""
+
+    def output_dtype(self, x: Tensor) -> torch.dtype: ...
 
     def forward(
         self, x: Tensor, scale: Tensor | None, offset: Tensor | None, tail: Tail

@@ -22,6 +22,15 @@ def tail_of(side_input: Tensor | None, step: Step | None, slopes: Tensor | None 
     return Tail(side_input, slopes, step.activation, step.negative_slope, keeps_output)
 
 
+def takes_slopes(call: NormCall, slopes: Tensor) -> bool:
+    """Whether the kernels can take them as torch's PReLU does, along axis 1."""
+    x, dtype = call.x, call.norm.output_dtype(call.x)
+    if slopes.dim() > 1 or slopes.device != x.device or slopes.dtype not in (dtype, torch.float32):
+        return False
+    is_on_channels = call.norm.channel_dim % x.dim() == 1
+    return slopes.numel() == 1 or (is_on_channels and slopes.numel() == x.shape[1])
+
+
 def with_tail(call: NormCall, tail: Tail, original_keeps_input: bool) -> NormCall:
     x, scale, offset, norm, _ = call
     if torch.is_grad_enabled():
@@ -31,6 +40,8 @@ def with_tail(call: NormCall, tail: Tail, original_keeps_input: bool) -> NormCal
         if needs_gradient(tail.side_input, tail.slopes) and not needs_gradient(x, scale, offset):
             original_keeps_input = False  # a norm that needs no gradient itself keeps nothing
             scale, offset = (v if v is None else v.clone() for v in (scale, offset))
+        elif norm.groups is not None and tail.activation and offset is not None:
+            offset = offset.clone()
         if keeps_x and not original_keeps_input:
             x = x.clone()
         if keeps_side and tail.side_input is not None:

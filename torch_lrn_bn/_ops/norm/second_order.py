@@ -40,7 +40,7 @@ class GradTerms(Terms):
 
     def input_gradients(self, bars: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
         """Of dy and of what was saved, given those of dx, dscale, doffset, dside and dslopes."""
-        _, scale, offset, _, slopes, mean, variance, _ = self.saved
+        _, scale, offset, side_input, slopes, mean, variance, _ = self.saved
         dx_bar, dscale_bar, doffset_bar = self.load(bars[0]), *map(self.vector, bars[1:3])
         dside_bar, dslopes_bar = bars[3:]
         d, dz, s = self.centered, self.dz, self.inverse_std
@@ -77,7 +77,9 @@ class GradTerms(Terms):
             self.store(d_bar),
             self.as_vector(scale_bar, scale),
             self.as_vector(offset_bar, offset),
-            None if z_bar is None else self.store(z_bar),
+            None
+            if side_input is None
+            else self.store(torch.zeros_like(d) if z_bar is None else z_bar),
             slopes_bar,
             -self.over_group(self.over_positions(d_bar)).reshape(mean.shape),
             (-0.5 * s * s * s * s_bar).reshape(variance.shape),

@@ -14,8 +14,9 @@ class Axes:
     """Lines up a norm's tensors, widened: as (..., C), or with groups as (N, ..., G, C / G)."""
 
     def __init__(self, x: Tensor, channel_dim: int, groups: int | None) -> None:
-        self.input, self.channel_dim, self.groups = x, channel_dim, groups
+        self.input, self.channel_dim = x, channel_dim
         self.dtype, self.channels = statistics_dtype(x), x.shape[channel_dim]
+        self.groups = groups = self.channels if groups == 0 else groups
         sets = self.channels if groups is None else x.shape[0] * groups
         self.count = max(x.numel() // max(sets, 1), 1)  # at least 1, for means of 0 where empty
 
