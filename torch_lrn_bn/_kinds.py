@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _compat, nn
-from ._arguments import laid_out_as_by_torch
+from ._layouts import laid_out_as_by_group_norm, laid_out_as_by_instance_norm, laid_out_as_by_torch
 from ._ops.batch_norm import BatchNorm
+from ._ops.group_norm import GroupNorm
 from ._ops.norm.kind import Norm
 from ._ops.norm.running_stats import Tracking
 
@@ -27,6 +28,7 @@ class Kind:
     # as it takes no add or activation.
     norm_of: Callable[[Arguments], Norm | None] | None = None
     laid_out: Callable[[Tensor], Tensor] | None = None  # the input, as torch's result will be
+    keeps_parameters: bool = True  # whether torch's backward does, rather than copies of them
 
 
 def _batch_norm(a: Arguments) -> Norm | None:
@@ -35,6 +37,15 @@ def _batch_norm(a: Arguments) -> Norm | None:
         return None
     tracking = Tracking(mean, variance, None, a["momentum"], guarded=False)
     return BatchNorm(a["eps"], 1, of_input, tracking) if of_input or mean is not None else None
+
+
+def _group_norm(a: Arguments) -> Norm:
+    return GroupNorm(a["eps"], 1, groups=a["num_groups"])
+
+
+def _instance_norm(a: Arguments) -> Norm | None:
+    norm = _batch_norm({**a, "training": a["use_input_stats"]})
+    return GroupNorm(a["eps"], 1, True, norm.tracking) if norm and norm.of_input else norm
 
 
 def _namesakes(*names: str) -> dict[type, type]:
@@ -49,6 +60,23 @@ KINDS = (
         _namesakes("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm"),
         _batch_norm,
         laid_out_as_by_torch,
+    ),
+    Kind(
+        "group norm",
+        F.group_norm,
+        torch.nn.GroupNorm,
+        _namesakes("GroupNorm"),
+        _group_norm,
+        laid_out_as_by_group_norm,
+    ),
+    Kind(
+        "instance norm",
+        F.instance_norm,
+        _compat.InstanceNorm,
+        _namesakes("InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d"),
+        _instance_norm,
+        laid_out_as_by_instance_norm,
+        keeps_parameters=False,
     ),
     Kind("LRN", F.local_response_norm, torch.nn.LocalResponseNorm, _namesakes("LocalResponseNorm")),
 )

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from ._activations import ACTIVATIONS, DEFAULT_SLOPE, NO_ACTIVATION, Spelling
+from ._activations import ACTIVATIONS, DEFAULT_SLOPE, LEAKY_RELU, NO_ACTIVATION, Spelling
 
 NO_ACTIVATION_FOLLOWS = "no ReLU or other activation follows"
-# A batch norm's output has these in common with its input.
+# A norm's output has these in common with its input.
 METADATA = ("shape", "ndim", "dtype", "device", "size", "dim", "numel")
 IN_PLACE_OPERATORS = [
     getattr(operator, f"i{name}")
@@ -28,7 +28,7 @@ _OWN_MODULES = (
 
 
 class Step(NamedTuple):
-    """A call that can become part of a batch norm."""
+    """A call that can become part of a norm."""
 
     name: str  # "add", "identity" or an activation's
     in_place: bool
@@ -37,6 +37,8 @@ class Step(NamedTuple):
 
 
 _IDENTITY = Step("identity", True)
+PRELU = Step("prelu", False, LEAKY_RELU)
+_PRELUS = (F.prelu, torch.prelu, Tensor.prelu)
 _ADDS: dict[Any, Step] = {
     **dict.fromkeys((operator.add, torch.add, Tensor.add, Tensor.__add__), Step("add", False)),
     **dict.fromkeys((operator.iadd, Tensor.add_, Tensor.__iadd__), Step("add", True)),
@@ -63,6 +65,8 @@ def classify(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> S
     """Serves a graph's nodes and real calls alike."""
     if function in _ADDS:
         return _ADDS[function] if len(args) == 2 and not kwargs else None
+    if function in _PRELUS:
+        return PRELU if args and len(args) + len(kwargs) == 2 and "input" not in kwargs else None
     for code, spelling in _SPELLINGS.get(function, ()):
         bound = _bind(spelling.parameters, args, kwargs)
         if bound is not None and spelling.requires.items() <= bound.items():
@@ -73,6 +77,11 @@ def classify(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> S
     if function in _DROPOUTS and (bound := _bind(_DROPOUT_PARAMETERS, args, kwargs)):
         return _IDENTITY if bound["p"] == 0 or not bound["training"] else None
     return None
+
+
+def slopes_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Of a call that is a `PRELU`."""
+    return args[1] if len(args) == 2 else kwargs.get("weight")
 
 
 _MODULES = {entry.module: entry.spellings[0] for entry in ACTIVATIONS if entry.module}
@@ -190,6 +199,8 @@ def _obstacle(chain: Chain, node: fx.Node, step: Step | None) -> str | None:
         has_step = any(step_of(user) for user in chain.users)
         return f"{subject} has a second user" if has_step else NO_ACTIVATION_FOLLOWS
     if step is None or (step.name == "add" and chain.add):
+        return NO_ACTIVATION_FOLLOWS
+    if step is PRELU and slopes_of(node.args, node.kwargs) in chain.names:
         return NO_ACTIVATION_FOLLOWS
     if step.name != "add":
         return None

@@ -20,12 +20,12 @@ class Effect(enum.Enum):
     UNKNOWN = "may write to, keep or return any tensor, and change any mode"
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # By the name of a function of torch, torch.nn.functional or operator, or of a tensor's method.
-FRESH = _names(
+FRESH = names(
     """
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul mm bmm
     avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d
@@ -40,8 +40,8 @@ FRESH = _names(
     new_zeros new_ones new_full new_empty size dim numel item
     """
 )
-DROPOUTS = _names("dropout dropout1d dropout2d dropout3d")
-VIEWS = DROPOUTS | _names(
+DROPOUTS = names("dropout dropout1d dropout2d dropout3d")
+VIEWS = DROPOUTS | names(
     """
     getitem view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as
     permute transpose movedim narrow chunk split unbind contiguous detach
@@ -49,7 +49,7 @@ VIEWS = DROPOUTS | _names(
     pixel_shuffle pixel_unshuffle
     """
 )
-_WRITERS = FRESH | DROPOUTS | _names("zero fill copy bernoulli uniform normal")
+_WRITERS = FRESH | DROPOUTS | names("zero fill copy bernoulli uniform normal")
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -66,6 +66,10 @@ def _is_plain(value: object) -> bool:
     return all(isinstance(part, _NUMBERS) or is_plain_fake(part) for part in _parts(value))
 
 
+def name_of_call(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
 def effect_of(node: fx.Node) -> Effect:
     operands = [value_of(operand) for operand in node.all_input_nodes]
     if not all(map(_is_plain, operands)) or "out" in node.kwargs:
@@ -78,7 +82,7 @@ def effect_of(node: fx.Node) -> Effect:
         return Effect.FRESH
     if node.target is getattr:
         return Effect.FRESH if node.args[1] in METADATA else Effect.UNKNOWN
-    name = str(getattr(node.target, "__name__", node.target))
+    name = name_of_call(node)
     has_subject = bool(node.args) and isinstance(node.args[0], fx.Node)
     if writes_in_place(node):
         is_known = node.target in IN_PLACE_OPERATORS or name.removesuffix("_") in _WRITERS

@@ -65,7 +65,8 @@ def _torchs(node: fx.Node, kind: Kind) -> Norm | str:
     if x.dim() < 2 or guard_or_false(x.numel() == 0):
         return "its input is empty or has no channels"
     norm = kind.norm_of and kind.norm_of(a)
-    if norm is None or not (is_finite(a["eps"]) and is_finite(a.get("momentum", 0))):
+    are_finite = is_finite(a["eps"]) and is_finite(a.get("momentum", 0))
+    if norm is None or not (are_finite and guard_or_false(value_of(a["eps"]) >= 0)):
         return "its arguments are unusual"
     return Norm(NormCall(a["input"], a["weight"], a["bias"], norm, NO_TAIL), kind=kind)
 

@@ -9,18 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from .._activations import ACTIVATIONS, NO_ACTIVATION
-from .._arguments import has_torchs_layout, plainly_contiguous
 from .._backend_report import name_of
 from .._compat import checkpoint_context
+from .._layouts import has_torchs_layout, plainly_contiguous
 from .._ops.dispatch import ops
 from .._ops.in_graph import as_plain_tuples, from_plain_tuples, run_in_graph
 from .._ops.lrn import call_lrn, options_of_torchs
 from .._ops.norm.call import needs_gradient
 from .._ops.norm.kind import NormCall
-from .._ops.norm.model_tail import tail_of
+from .._ops.norm.model_tail import tail_of, takes_slopes
 from .._ops.norm.running_stats import Tracking
 from .._ops.norm.tail import backward_keeps
-from .._patterns import Chain, find_chain, nodes_between
+from .._patterns import PRELU, Chain, find_chain, nodes_between, slopes_of
 from .._report import LayerReport
 from .accesses import Accesses
 from .norms import (
@@ -33,6 +33,7 @@ from .norms import (
     state_of,
 )
 from .steps import step_in_graph, symbolic_slope
+from .unseen import is_only_cast_to, with_unseen_layout
 from .values import (
     are_equal,
     fits_both_layouts,
@@ -53,6 +54,7 @@ class Rewriter:
         self.has_policy = runs_again and checkpoint_context(module) is not None
         forget_reshaped_examples(self.graph)
         self.accesses = Accesses(self.graph, state_of)
+        self.unseen_layouts = with_unseen_layout(self.graph)
 
     def run(self) -> list[LayerReport]:
         reports = []
@@ -110,7 +112,8 @@ class Rewriter:
         call = norm.call
         if call.tail.activation != NO_ACTIVATION:
             add = "" if call.tail.side_input is None else "add + "
-            return True, f"{add}{ACTIVATIONS[call.tail.activation].name}", None
+            name = ACTIVATIONS[call.tail.activation].name if call.tail.slopes is None else "prelu"
+            return True, f"{add}{name}", None
         if self.for_inductor and not call.norm.of_input and node.target is not run_in_graph:
             return False, None, _LEFT_TO_INDUCTOR
         keeps_statistics = node.target is F.batch_norm and value_of(node).requires_grad
@@ -144,10 +147,23 @@ class Rewriter:
             return "the activation's result is reshaped in place"
         if self.accesses.modes_may_change(chain.nodes[-1], node):
             return "a call that may do anything comes before its activation"
+        if step is PRELU:
+            return self._objection_to_prelu(call, chain, node)
         slope = symbolic_slope(node)
         if slope and any(source.op != "placeholder" for source in slope.all_input_nodes):
             return "its activation's slope is computed in the graph"
         return None
+
+    def _objection_to_prelu(self, call: NormCall, chain: Chain, node: fx.Node) -> str | None:
+        slopes, position = slopes_of(node.args, node.kwargs), chain.add or chain.nodes[0]
+        example, result = tensor_of(slopes), value_of(chain.nodes[0])
+        if example is None or value_of(node).dtype != result.dtype:
+            return "its PReLU works in another type"
+        if not takes_slopes(call._replace(x=result), example):
+            return "its PReLU's weight does not go with its channels"
+        if slopes.op != "placeholder" and slopes > position:
+            return "its PReLU's weight is computed after it"
+        return self.accesses.obstacle_to_moving(position, node, (slopes,), ())
 
     def _objection_to_add(self, call: NormCall, chain: Chain, node: fx.Node) -> str | None:
         first = chain.nodes[0]
@@ -175,13 +191,23 @@ class Rewriter:
 
     def _fused_call(self, norm: Norm, chain: Chain) -> NormCall:
         call, node = norm.call, chain.nodes[0]
-        tail = tail_of(chain.side_input or call.tail.side_input, chain.activation)
+        last, slopes = chain.nodes[-1], None
+        if chain.activation is PRELU:
+            slopes = slopes_of(last.args, last.kwargs)
+            self.accesses.note_move(chain.add or node, last)
+            slopes = slopes if value_of(slopes).dim() else self._add_node(torch.flatten, slopes)
+        tail = tail_of(chain.side_input or call.tail.side_input, chain.activation, slopes)
         slope: Any = chain.activation and symbolic_slope(chain.nodes[-1])
         if slope is not None:
             if slope > (chain.add or node):
                 (chain.add or node).prepend(slope)
             tail = tail._replace(negative_slope=slope)
         call = call._replace(tail=tail)
+        if norm.kind and (dtype := value_of(call.x).dtype) != value_of(node).dtype:
+            # CUDA's autocast. The add would see the dtype too.
+            group_norm: Any = call.norm
+            widens = chain.add is not None or not is_only_cast_to(last, dtype)
+            call = call._replace(norm=group_norm._replace(widens=widens))
         if value_of(chain.nodes[-1]).requires_grad:
             call = self._with_copies(call, norm, chain)
         if norm.product:
@@ -189,11 +215,19 @@ class Rewriter:
             scale, offset = (self._add_node(torch.flatten, v) for v in (call.scale, call.offset))
             zeros, ones = (self._add_node(f, scale) for f in (torch.zeros_like, torch.ones_like))
             return _tracked(call._replace(x=x, scale=scale, offset=offset), Tracking(zeros, ones))
-        x = value_of(call.x)
         laid_out = norm.kind and norm.kind.laid_out
-        if laid_out and (fits_both_layouts(x) or not has_torchs_layout(x)):
+        if laid_out and not self._keeps_its_layout(norm.call.x, node):
             return call._replace(x=self._add_node(laid_out, call.x))
         return call
+
+    def _keeps_its_layout(self, x: Any, node: fx.Node) -> bool:
+        example = value_of(x)
+        if fits_both_layouts(example) or not has_torchs_layout(example):
+            return False
+        if node.target is F.batch_norm or have_one_layout(example, value_of(node)):
+            return True
+        # torch's would have kept a copy of x, in its own layout.
+        return node in self.unseen_layouts and self.accesses.stays_unchanged(x, node)
 
     def _with_copies(self, call: NormCall, norm: Norm, chain: Chain) -> NormCall:
         """Backward gets copies of what the model's own ops did not keep, and it might overwrite."""
@@ -211,15 +245,18 @@ class Rewriter:
         keeps_x, keeps_side, _ = backward_keeps(tail, needs_x)
         if keeps_side:
             tail = tail._replace(side_input=copy(tail.side_input))
-        if keeps_x and norm.product:
+        if keeps_x and (norm.product or value_of(x).dtype != value_of(chain.nodes[0]).dtype):
             x = copy(x)
         # A norm that needs no gradient itself keeps nothing.
-        if chain.add and not any(map(_is_trained, operands)):
+        if (chain.add or tail.slopes is not None) and not any(map(_is_trained, operands)):
             scale = copy(scale, _copy_unless_kept, *operands)
             if x is call.x and keeps_x:
                 x = copy(x, _copy_unless_kept, *operands)
         if not (_is_trained(offset) and self.accesses.is_only_read(offset)):
             offset = copy(offset)
+        is_copied = scale is not call.scale or not norm.kind or norm.kind.keeps_parameters
+        if not is_copied and not (_is_trained(scale) and self.accesses.is_only_read(scale)):
+            scale = copy(scale)
         return call._replace(x=x, scale=scale, offset=offset, tail=tail)
 
 

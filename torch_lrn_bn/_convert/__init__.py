@@ -20,14 +20,14 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 
 def convert(model: _Model, *, fuse: bool = True, min_elements: int | None = None) -> _Model:
-    """Puts the model's LRN and batch norm layers on this package's kernels, in place.
+    """Puts the model's batch, group and instance norms and its LRN on this package's kernels.
 
-    The model keeps its class, `state_dict` keys, parameters, hooks and modes. It warns if there is
-    nothing to convert.
+    It works in place. The model keeps its class, `state_dict` keys, parameters, hooks and modes.
+    It warns if there is nothing to convert.
 
     Args:
         model: Any module.
-        fuse: Whether a batch norm and the add and activation after it run as one call, wherever
+        fuse: Whether a norm and the add and activation after it run as one call, wherever
             that computes the same. `conversion_report` tells where.
         min_elements: A layer waits for its activation only where its input has at least so many
             elements, since waiting has a fixed cost. None is a measured default for training and

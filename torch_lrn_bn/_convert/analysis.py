@@ -1,4 +1,4 @@
-"""Decides, from a model's traces, at which sites a batch norm can wait for its activation."""
+"""Decides, from a model's traces, at which sites a norm can wait for its activation."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -113,7 +113,7 @@ def _site_or_refusal(trace: Trace, call: fx.Node, owner: nn.Module) -> Any:
 def _yields_to_first_operand(chain: Chain, node: fx.Node) -> str | None:
     first: Any = node.args[0]
     if first not in chain.names and "stack" in first.meta:
-        return "its output is added to that of another batch norm, which comes first"
+        return "its output is added to that of another norm, which comes first"
     return None
 
 

@@ -16,12 +16,14 @@ from .. import _compat, nn
 from .._distributed._torch_exceptions import exempt
 from .._kinds import DROP_INS, KINDS
 from ..nn._batch_norm_base import BatchNormBase
+from ..nn._fused import FusedLayer
 from ..nn._handled import Handled, handled_class
 from ..nn._norm import NormLayer
 from . import stock_graphs
 from .tracing import is_builtin
 
 _STOCK = {ours: stock for stock, ours in DROP_INS.items()} | {nn.ReLU: torch_nn.ReLU}
+_FUSED = {nn.FusedBatchNorm: torch_nn.BatchNorm1d, nn.FusedGroupNorm: torch_nn.GroupNorm}
 _OURS = (NormLayer, nn.LRN, nn.LocalResponseNorm, nn.ReLU)
 
 
@@ -86,6 +88,7 @@ def change_class(layer: Any, cls: type) -> None:
     if isinstance(layer, BatchNormBase):
         layer._widen_statistics()
     if isinstance(layer, nn.SyncBatchNorm):
+        layer._complete_options()
         exempt(nn.SyncBatchNorm)
 
 
@@ -103,21 +106,23 @@ def to_stock(layer: Any) -> torch_nn.Module:
         return layer
     if cls is nn.LRN:
         return _stock_lrn(layer)
-    if cls is not nn.FusedBatchNorm and cls not in _STOCK:
+    if cls not in _FUSED and cls not in _STOCK:
         message = f"revert() left a {cls.__name__}, which is a subclass of a torch_lrn_bn layer"
         warnings.warn(message, stacklevel=4)
         return layer
     activation, slope = getattr(layer, "activation", None), getattr(layer, "negative_slope", 0)
-    channels_last = isinstance(layer, BatchNormBase) and stock_graphs.is_channels_last(layer)
-    needs_graph = cls is nn.FusedBatchNorm or activation is not None or channels_last
-    _set_class(layer, _STOCK.get(cls, torch_nn.BatchNorm1d))
+    channels_last = isinstance(layer, FusedLayer | BatchNormBase) and stock_graphs.is_channels_last(
+        layer
+    )
+    needs_graph = cls in _FUSED or activation is not None or channels_last
+    _set_class(layer, (_STOCK | _FUSED)[cls])
     if cls is nn.ReLU:
         layer.inplace = vars(layer).get("inplace", False)
-    elif isinstance(layer, _compat.BatchNorm):
+    elif isinstance(layer, _compat.BatchNorm) or cls in _FUSED:
         _drop_extensions(layer)
     if not needs_graph:
         return layer
-    return _take_over(stock_graphs.batch_norm(layer, channels_last, activation, slope), layer)
+    return _take_over(stock_graphs.fused_norm(layer, channels_last, activation, slope), layer)
 
 
 def _set_class(layer: torch_nn.Module, cls: type) -> None:
@@ -129,6 +134,7 @@ def _set_class(layer: torch_nn.Module, cls: type) -> None:
 def _drop_extensions(layer: torch_nn.Module) -> None:
     for name in ("activation", "negative_slope", *BatchNormBase.__annotations__):
         vars(layer).pop(name, None)
+    _compat.parameters_of(layer).pop("negative_slope", None)
     # torch wants statistics and parameters of one dtype.
     parameter = next(layer.parameters(), None)
     if parameter is not None and parameter.dtype in (torch.float16, torch.bfloat16):

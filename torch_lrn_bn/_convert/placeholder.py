@@ -1,4 +1,4 @@
-"""The tensor that stands for a batch norm's output until its add and activation arrive.
+"""The tensor that stands for a norm's output until its add and activation arrive.
 
 The plan says that they will. If anything else comes instead, the placeholder turns into the tensor
 that the unfused model would have had, or where that is too late, raises.
@@ -8,13 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import _compat
+from .._arguments import is_autocast
 from .._ops.norm.call import finish
 from .._ops.norm.kind import NormCall
-from .._ops.norm.model_tail import tail_of, with_tail
-from .._patterns import METADATA, Step, classify
+from .._ops.norm.model_tail import tail_of, takes_slopes, with_tail
+from .._patterns import METADATA, PRELU, Step, classify, slopes_of
 
 _METADATA_READERS = {
     reader if callable(reader) else reader.__get__
@@ -60,22 +61,33 @@ class _Promise(NamedTuple):
             and side_input.layout == torch.strided
             and not side_input.is_nested
             and side_input.shape == x.shape
-            and side_input.dtype == x.dtype
+            and side_input.dtype == self.call.norm.output_dtype(x)
             and side_input.device == x.device
             # A sum has the memory layout and the metadata of its first operand.
             and (is_first_operand or (type(x) is Tensor and side_input.stride() == x.stride()))
         )
 
+    def takes_prelu(self, slopes: Any) -> bool:
+        if type(slopes) not in (Tensor, nn.Parameter) or not takes_slopes(self.call, slopes):
+            return False
+        x = self.call.x
+        dtype = self.call.norm.output_dtype(x)
+        if is_autocast(x) and dtype != torch.float64:
+            return dtype == torch.get_autocast_dtype(x.device.type)
+        return dtype == slopes.dtype
+
     def plus(self, side_input: Tensor) -> "_Promise":
         versions = self.versions + _compat.version_of(side_input)
         return _Promise(*self[:-2], versions, side_input)
 
-    def fulfil(self, step: Step | None) -> Tensor:
+    def fulfil(self, step: Step | None, slopes: Tensor | None = None) -> Tensor:
         if _versions(self.call) + _compat.version_of(self.side_input) != self.versions:
-            _unplanned("An input of a batch norm or of its add was modified in place")
+            _unplanned("An input of a norm or of its add was modified in place")
         call = self.call
         if step is not None or self.side_input is not None:
-            call = with_tail(call, tail_of(self.side_input, step), self.original_keeps_input)
+            call = with_tail(
+                call, tail_of(self.side_input, step, slopes), self.original_keeps_input
+            )
         return finish(call)
 
 
@@ -91,7 +103,8 @@ def wait_for_activation(call: NormCall, original_keeps_input: bool) -> Tensor:
 
 def _placeholder(promise: _Promise) -> Tensor:
     x = promise.call.x
-    tensor = _compat.make_wrapper_tensor(Placeholder, x.shape, dtype=x.dtype, device=x.device)
+    dtype = promise.call.norm.output_dtype(x)
+    tensor = _compat.make_wrapper_tensor(Placeholder, x.shape, dtype=dtype, device=x.device)
     tensor.promise = promise
     return tensor
 
@@ -109,8 +122,12 @@ class Placeholder(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if (step := classify(func, args, kwargs)) is not None:
-            if (result := _take_step(step, *args[: 1 + (step.name == "add")])) is not None:
+            operands = (args[0], slopes_of(args, kwargs)) if step is PRELU else args
+            count = 2 if step is PRELU or step.name == "add" else 1
+            if (result := _take_step(step, *operands[:count])) is not None:
                 return result
+        elif func == Tensor.dtype.__get__:  # type: ignore[attr-defined]
+            return args[0].promise.call.norm.output_dtype(args[0].promise.call.x)
         elif func in _METADATA_READERS:
             return func(args[0].promise.call.x, *args[1:], **kwargs)
         _settle_all((args, kwargs))
@@ -118,7 +135,7 @@ class Placeholder(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
-        _unplanned("A batch norm's output went straight to native code")
+        _unplanned("A norm's output went straight to native code")
 
 
 def _take_step(step: Step, first: Any, second: Any = None) -> Tensor | None:
@@ -139,6 +156,9 @@ def _take_step(step: Step, first: Any, second: Any = None) -> Tensor | None:
             return _placeholder(promise.plus(other))
         waiting.promise = promise.plus(other)
         return waiting
+    if step is PRELU:
+        is_taken = is_first and promise.takes_prelu(other)
+        return promise.fulfil(step, other if other.dim() else other[None]) if is_taken else None
     result = promise.fulfil(step)
     if not step.in_place:
         return result
@@ -153,7 +173,7 @@ def _settle_all(value: Any) -> None:
         in_function = not (_compat.forward_grad_is_enabled() or torch.is_inference_mode_enabled())
         if in_function and promise.state.grad:
             # Function.apply has already taken the placeholder for a tensor without a gradient.
-            _unplanned("A batch norm's output went to an autograd.Function")
+            _unplanned("A norm's output went to an autograd.Function")
         with torch.set_grad_enabled(promise.state.grad):
             _compat.become(value, promise.fulfil(None))
     elif isinstance(value, list | tuple | dict):

@@ -119,7 +119,9 @@ def _finish_open_plans(layer: NormLayer, plan: Plan) -> None:
 
 
 def _may_wait(layer: NormLayer, plan: Plan, call: NormCall) -> bool:
-    if not (_compat.CAN_FUSE and is_plain_eager((call.scale,)) and _is_ordinary(call.x)):
+    if not (
+        _compat.CAN_FUSE and is_plain_eager((call.scale,)) and _compat.has_no_ops_of_its_own(call.x)
+    ):
         return False
     if _compat.is_between_compiled_graphs() or not has_fixed_statistics(call.norm):
         return False
@@ -140,11 +142,6 @@ def _may_wait(layer: NormLayer, plan: Plan, call: NormCall) -> bool:
     if not _compat.is_in_backward():
         decisions[site] = waits
     return decisions.get(site, waits and not plan.tried)  # it may have been open at the first run
-
-
-def _is_ordinary(x: Tensor) -> bool:
-    """A subclass may ride along, but not one that has ops of its own."""
-    return type(x).__torch_dispatch__ is Tensor.__torch_dispatch__ and not x.is_nested
 
 
 def drop_format_1_plan(owner: nn.Module) -> bool:

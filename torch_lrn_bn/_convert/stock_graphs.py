@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from .._activations import ACTIVATIONS, activation_code
 from .._arguments import channel_dim_of
@@ -37,8 +37,8 @@ class _Builder:
         return fx.GraphModule(children, self.graph, name)
 
 
-def batch_norm(
-    norm: nn.Module, channels_last: bool, activation: str | None, negative_slope: float
+def fused_norm(
+    norm: nn.Module, channels_last: bool, activation: str | None, negative_slope: float | Tensor
 ) -> nn.Module:
     builder = _Builder(channels_last)
     x, side_input = builder.argument("x"), builder.argument("side_input", None)
@@ -47,8 +47,15 @@ def batch_norm(
     side_input = builder.tracer.create_proxy("call_function", getattr, (side_input, "real", 0), {})
     side_input.node.meta["is_wrapped"] = True  # unpickling traces the module again
     y = builder.unflatten(y) + side_input
-    y = ACTIVATIONS[activation_code(activation)].value(y, negative_slope)
-    return builder.module(y, {"norm": norm}, "FusedBatchNorm")
+    members: dict[str, Any] = {"norm": norm}
+    if isinstance(negative_slope, nn.Parameter):
+        members["negative_slope"] = negative_slope
+        slopes: Any = builder.tracer.create_proxy("get_attr", "negative_slope", (), {})
+        y = F.prelu(y.movedim(builder.channel_dim, 1), slopes).movedim(1, builder.channel_dim)
+    else:
+        y = ACTIVATIONS[activation_code(activation)].value(y, float(negative_slope))
+    name = "FusedGroupNorm" if isinstance(norm, nn.GroupNorm) else "FusedBatchNorm"
+    return builder.module(y, members, name)
 
 
 def lrn(

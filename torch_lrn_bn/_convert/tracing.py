@@ -280,8 +280,9 @@ class Trace(GraphAppendingTracer):
 
     def _looks_inside(self, module: nn.Module) -> bool:
         if not is_traceable(module):
-            # These have no state, and show up as the functions that they call.
+            # These show up as the functions that they call.
             is_function = isinstance(module, nn.Identity | nn.GELU) or hasattr(module, "inplace")
+            is_function |= type(module) is nn.PReLU
             return is_function and _package_of_forward(module).startswith("torch.")
         holds_unfused = not self._unfused.isdisjoint(module.modules())
         return module is self.copy or bool(self._waiting) or holds_unfused
