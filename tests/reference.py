@@ -95,3 +95,55 @@ def batch_norm_grad(dy, x, scale, mean, variance, epsilon=1e-4, dim=-1, training
     dx = dy - dy.mean(0) - normalized * (dy * normalized).mean(0) if training else dy
     dx = (_double(scale) * inverse_std * dx).reshape(shape).movedim(-1, dim)
     return dx, (dy * normalized).sum(0), dy.sum(0)
+
+
+def _spread(vector, rank):
+    """(1,), (C,) or (N, C), to go with channels on the last axis."""
+    vector = _double(vector)
+    return vector if vector.dim() == 1 else vector[(slice(None), *[None] * (rank - 2))]
+
+
+def prelu(z, slopes, dim=-1):
+    z = z.movedim(dim, -1)
+    return torch.where(z > 0, z, z * _spread(slopes, z.dim())).movedim(-1, dim)
+
+
+def _grouped(x, groups, dim):
+    return _double(x).movedim(dim, 1).reshape(len(x), groups, -1)
+
+
+def group_moments(x, groups, dim=-1):
+    values = _grouped(x, groups, dim)
+    mean = values.mean(2)
+    return mean, (values - mean[..., None]).square().mean(2)
+
+
+def group_norm(x, groups, scale, offset, epsilon=1e-5, dim=-1, side=None, statistics=None):
+    """The value before the activation."""
+    mean, variance = (_double(v)[..., None] for v in statistics or group_moments(x, groups, dim))
+    z = (_grouped(x, groups, dim) - mean) * (variance + epsilon).rsqrt()
+    z = z.reshape(x.movedim(dim, 1).shape).movedim(1, -1)
+    z = z if scale is None else z * _spread(scale, x.dim())
+    z = (z if offset is None else z + _spread(offset, x.dim())).movedim(-1, dim)
+    return z if side is None else z + _double(side)
+
+
+def group_norm_grad(dz, x, groups, scale, offset, statistics, epsilon=1e-5, dim=-1):
+    """The gradients of x, scale and offset, given that of `group_norm`."""
+    normalized = group_norm(x, groups, None, None, epsilon, dim, None, statistics)
+    last = _double(dz).movedim(dim, -1)
+    weighted = last if scale is None else last * _spread(scale, x.dim())
+    u, h = _grouped(weighted, groups, -1), _grouped(normalized, groups, dim)
+    dx = u - u.mean(2, keepdim=True) - h * (u * h).mean(2, keepdim=True)
+    dx = dx * (_double(statistics[1])[..., None] + epsilon).rsqrt()
+    return (
+        dx.reshape(x.movedim(dim, 1).shape).movedim(1, dim),
+        parameter_grad(_double(dz) * normalized, scale, dim),
+        parameter_grad(dz, offset, dim),
+    )
+
+
+def parameter_grad(terms, parameter, dim=-1):
+    terms = _double(terms).movedim(dim, 1)
+    sums = terms.reshape(*terms.shape[:2], -1).sum(2)
+    return sums.sum(0) if parameter is None else sums.sum_to_size(parameter.shape)

@@ -12,13 +12,16 @@ import torch_lrn_bn as tlb
 
 ops = torch.ops.torch_lrn_bn
 SHAPES = {"NHWC": (2, 2, 1, 3), "NCHW": (2, 3, 1, 2)}
+GROUP_SHAPES = {"NHWC": (2, 2, 1, 4), "NCHW": (2, 4, 1, 2)}
 CHANNEL_DIMS = {"NHWC": -1, "NCHW": 1}
 EPSILON, SLOPE = 1e-3, -0.3
 
 
 @dataclass
 class Case:
-    """`kinds` has a letter a tensor: full size, a channel vector, or a positive channel vector."""
+    """`kinds` has a letter a tensor: full size, a channel vector, a positive channel vector or one
+    value. Capitals are for two groups: full size, a vector, one a sample, a mean and a variance.
+    """
 
     name: str
     data_format: str
@@ -33,13 +36,21 @@ class Case:
             "f": lambda: torch.randn(SHAPES[self.data_format]),
             "v": lambda: 3 * torch.randn(3),  # wide enough to reach both ends of ReLU6
             "p": lambda: torch.rand(3) + 0.5,
+            "1": lambda: torch.randn(1),
+            "F": lambda: torch.randn(GROUP_SHAPES[self.data_format]),
+            "V": lambda: 3 * torch.randn(4),
+            "S": lambda: 3 * torch.randn(2, 4),
+            "M": lambda: torch.randn(2, 2),
+            "P": lambda: torch.rand(2, 2) + 0.5,
         }
         tensors = (makers[kind]().to(device, dtype) for kind in self.kinds)
         return tuple(tensor.requires_grad_(requires_grad) for tensor in tensors)
 
     def through_ops(self, *tensors):
         result = self.op(*self.op_args(*tensors))
-        return result[0] if self.op is ops.fused_batch_norm else result
+        if self.op is ops.fused_group_norm_grad:
+            return tuple(part for part in result if part.numel())
+        return result[0] if self.op in (ops.fused_batch_norm, ops.fused_group_norm) else result
 
     def call(self, *tensors):
         return (self.function or self.through_ops)(*tensors)
@@ -128,6 +139,92 @@ def _batch_norm_grad_case(data_format, training, activation):
     )
 
 
+def _prelu_case(data_format, training, slopes, has_side):
+    dim = CHANNEL_DIMS[data_format]
+
+    def split(x, scale, offset, slopes, *rest):
+        statistics = (None, None) if training else rest[:2]
+        return (x, scale, offset, *statistics), slopes, rest[-1] if has_side else None
+
+    def op_args(*tensors):
+        first, slopes, side = split(*tensors)
+        return *first, EPSILON, dim, training, 1.0, side, 3, SLOPE, False, slopes
+
+    def formula(*tensors):
+        first, slopes, side = split(*tensors)
+        return reference.prelu(reference.batch_norm(*first, EPSILON, dim, side), slopes, dim)
+
+    def function(*tensors):
+        first, slopes, side = split(*tensors)
+        tail = {"side_input": side, "activation": "leaky_relu", "negative_slope": slopes}
+        return tlb.fused_batch_norm(*first, EPSILON, data_format, training, **tail).y
+
+    kinds = "fvv" + slopes + "vp" * (not training) + "f" * has_side
+    return Case(
+        f"bn-prelu-{kinds}", data_format, kinds, ops.fused_batch_norm, op_args, formula, function
+    )
+
+
+def _group_norm_cases(data_format, activation, vectors, has_side, slopes=""):
+    dim, code = CHANNEL_DIMS[data_format], reference.ACTIVATION_CODES[activation]
+
+    def split(tensors):
+        rest = iter(tensors)
+        return [
+            next(rest) if is_given else None for is_given in (1, vectors, vectors, has_side, slopes)
+        ]
+
+    def activate(z, leaks):
+        return (
+            reference.activate(z, activation, SLOPE)
+            if leaks is None
+            else reference.prelu(z, leaks, dim)
+        )
+
+    def op_args(*tensors):
+        x, scale, offset, side, leaks = split(tensors)
+        return x, 2, scale, offset, EPSILON, dim, side, code, SLOPE, leaks
+
+    def formula(*tensors):
+        x, scale, offset, side, leaks = split(tensors)
+        return activate(reference.group_norm(x, 2, scale, offset, EPSILON, dim, side), leaks)
+
+    def function(*tensors):
+        x, scale, offset, side, leaks = split(tensors)
+        tail = {
+            "side_input": side,
+            "activation": activation,
+            "negative_slope": leaks if slopes else SLOPE,
+        }
+        return tlb.fused_group_norm(x, 2, scale, offset, EPSILON, data_format, **tail)
+
+    def grad_args(dy, mean, variance, *tensors):
+        x, scale, offset, side, leaks = split(tensors)
+        return dy, x, 2, scale, mean, variance, EPSILON, dim, offset, side, code, SLOPE, leaks
+
+    def grad_formula(dy, mean, variance, *tensors):
+        x, scale, offset, side, leaks = split(tensors)
+        z = reference.group_norm(x, 2, scale, offset, EPSILON, dim, side, (mean, variance))
+        dz = dy * torch.func.grad(lambda z: activate(z, leaks).sum())(z)
+        grads = reference.group_norm_grad(dz, x, 2, scale, offset, (mean, variance), EPSILON, dim)
+        dslopes = [reference.parameter_grad(dy * z.clamp(max=0), leaks, dim)] if slopes else []
+        return *grads, *[dz] * has_side, *dslopes
+
+    kinds = "F" + vectors + "F" * has_side + slopes
+    yield Case(
+        f"gn-{activation}-{kinds}",
+        data_format,
+        kinds,
+        ops.fused_group_norm,
+        op_args,
+        formula,
+        function,
+    )
+    if activation in (None, "leaky_relu", "silu"):
+        name, op = f"gn_grad-{activation}-{kinds}", ops.fused_group_norm_grad
+        yield Case(name, data_format, "FMP" + kinds, op, grad_args, grad_formula)
+
+
 def _cases():
     def unchanged(*tensors):
         return tensors
@@ -146,6 +243,17 @@ def _cases():
         yield _batch_norm_case(data_format, training, "relu", False, affine=False)
         for activation in names[:1] + names[2:]:
             yield _batch_norm_grad_case(data_format, training, activation)
+    yield _prelu_case("NHWC", True, "v", False)
+    yield _prelu_case("NCHW", True, "1", True)
+    yield _prelu_case("NCHW", False, "v", False)
+    for index, activation in enumerate(reference.NAMES):
+        yield from _group_norm_cases(
+            "NCHW", activation, ("VV", "SV", "VS")[index % 3], index % 2 == 1
+        )
+    yield from _group_norm_cases("NHWC", "silu", "SS", True)
+    yield from _group_norm_cases("NHWC", "leaky_relu", "VV", False, "V")
+    yield from _group_norm_cases("NCHW", "leaky_relu", "VV", True, "1")
+    yield next(_group_norm_cases("NCHW", "relu", "", False))
 
 
 CASES = list(_cases())

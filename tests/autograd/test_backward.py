@@ -28,6 +28,7 @@ def test_gradient_of_each_input_alone(case):
 FUNCTIONS = {
     ops.lrn: (tlb.LRNFunction, "lrn_grad"),
     ops.fused_batch_norm: (tlb.FusedBatchNormFunction, "fused_batch_norm_grad"),
+    ops.fused_group_norm: (tlb.FusedGroupNormFunction, "fused_group_norm_grad"),
     ops.relu: (tlb.ReluFunction, "relu_grad"),
 }
 

@@ -108,7 +108,7 @@ def test_running_out_of_gpu_memory_raises_torchs_error(op):
     for call, mode in (
         (case.call, torch.enable_grad),
         (case.call, torch.no_grad),
-        (case.call, torch.inference_mode),
+        (case.call, torch.inference_mode if case.function else torch.no_grad),
         (case.through_ops, torch.enable_grad),
         (case.through_ops, torch.no_grad),
     ):

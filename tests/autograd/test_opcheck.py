@@ -36,7 +36,7 @@ def test_opcheck_of_the_update(momentum):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64])
 def test_meta_results_are_laid_out_as_real_ones(case, dtype):
     def layouts(device):
-        inputs = [t.transpose(0, -1) for t in case.inputs(device, dtype)]
+        inputs = [t.transpose(0, -1) if t.dim() == 4 else t for t in case.inputs(device, dtype)]
         result = case.op(*case.op_args(*inputs))
         parts = result if isinstance(result, tuple) else (result,)
         return [(part.shape, part.stride(), part.dtype, part.requires_grad) for part in parts]

@@ -90,7 +90,7 @@ WRITERS = {
 def test_a_write_with_no_underscore(writer):
     model = Model(lambda m, x: (m.a(x) + WRITERS[writer](m.a, x * 2)).relu())
     assert_same_without_gradients(*compiled_pair(model.eval()))
-    assert fused() == []
+    assert "a" not in tlb.backend_report().fused and "a" in tlb.backend_report().converted
 
 
 def test_statistics_that_move_before_backward_reads_them():

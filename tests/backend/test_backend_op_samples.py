@@ -28,7 +28,9 @@ def results(call, sample):
     return y, torch.autograd.grad(y.sin().sum(), leaves, allow_unused=True), given
 
 
-@pytest.mark.parametrize("name", ["batch_norm", "local_response_norm"])
+@pytest.mark.parametrize(
+    "name", ["batch_norm", "group_norm", "instance_norm", "local_response_norm"]
+)
 def test_the_norms_match_eager(op_infos, name):
     info = next(info for info in op_infos if info.name == f"nn.functional.{name}")
     samples = list(info.sample_inputs("cpu", torch.float64, requires_grad=True))

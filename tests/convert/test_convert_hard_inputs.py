@@ -369,7 +369,7 @@ def test_the_report_has_every_kind_of_normalization():
     class ChannelNorm(nn.Module):
         pass
 
-    layers = nn.CrossMapLRN2d(5), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4), nn.LayerNorm(4)
+    layers = nn.CrossMapLRN2d(5), nn.RMSNorm(4), nn.LazyInstanceNorm2d(), nn.LayerNorm(4)
     model = nn.Sequential(*layers, ChannelNorm(), conv())
     with pytest.warns(UserWarning, match="converted nothing") as caught:
         convert(model)

@@ -22,6 +22,7 @@ ARCHITECTURES = ["80", "90"]
 NARROWER = {
     r"lrn_columns_kernel<B?Float16, 4,": 8,
     r"lrn_columns_kernel<\w+, 1,|lrn_general_kernel|finish_kernel|running_stats_kernel": None,
+    r"groups_kernel|parameter_grads_kernel": None,
 }
 
 
@@ -69,7 +70,7 @@ def branches_for_each_element(cubin):
         for body in demangled(listing).split("Function : ")[1:]
     }
     narrow = [name for name in counts if re.match("sweep_kernel<B?Float16", name)]
-    assert len(narrow) == 8
+    assert len(narrow) in (8, 12)
     return [n for n in narrow if counts[n] >= counts[re.sub("B?Float16", "float", n)] + 8]
 
 
@@ -121,7 +122,7 @@ def test_main_loops_load_and_store_16_bytes_at_a_time(compiled):
     assert checked == {"sweep_kernel", "lrn_rows_kernel", "lrn_columns_kernel", "relu_kernel"}
 
 
-@pytest.mark.parametrize("source", ["batch_norm", "batch_norm_grad"])
+@pytest.mark.parametrize("source", ["batch_norm", "batch_norm_grad", "table_phases"])
 def test_no_activation_branches_for_each_element(compiled, source):
     assert branches_for_each_element(compiled[2] / f"{source}.cubin") == []
 

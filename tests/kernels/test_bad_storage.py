@@ -36,6 +36,10 @@ def arguments(op, victim, rng):
             named[name] = scramble(torch.rand(shape) + 1, rng)
     if {"y", "side_input"} <= named.keys():
         named["side_input" if victim == "y" else "y"] = None
+    if "num_groups" in named:
+        named |= {name: torch.ones(2, 1) for name in ("mean", "variance") if name in named}
+    if "activation" in named and "negative_slopes" in named:
+        named |= {"activation": 3} if victim == "negative_slopes" else {"negative_slopes": None}
     return named
 
 

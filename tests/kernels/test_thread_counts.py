@@ -20,12 +20,35 @@ def everything(x, dy):
     backward = ops.fused_batch_norm_grad(dy, x, None, *forward[3:], 1e-4, 1, True, None, 1)
     lrn = (2, 1.0, 1e-4, 0.75, 1)
     smooth = ops.fused_batch_norm(x, None, None, channel_dim=1, side_input=dy, activation=4)[0]
-    return *forward, *backward, smooth, ops.lrn(x, *lrn), ops.lrn_grad(dy, x, None, *lrn)
+    slopes, groups = torch.linspace(-1, 1, x.shape[1]), 2 if x.shape[1] % 2 == 0 else 1
+    leaky = ops._batch_norm_prelu_grad(
+        dy, x, None, *forward[3:], 1e-4, 1, True, None, slopes, None, False, False
+    )
+    tail = (None, 3, 0.0, slopes[:1])
+    grouped = ops.fused_group_norm(x, groups, slopes, None, 1e-4, 1, *tail)
+    grouped += ops.fused_group_norm_grad(dy, x, groups, slopes, *grouped[1:], 1e-4, 1, None, *tail)
+    return (
+        *forward,
+        *backward,
+        *leaky,
+        *grouped,
+        smooth,
+        ops.lrn(x, *lrn),
+        ops.lrn_grad(dy, x, None, *lrn),
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    "shape", [(16, 4, 256, 256), (9, 3, 99, 101), (33, 96, 7, 7), (300, 2100), (50, 70, 3, 3)]
+    "shape",
+    [
+        (16, 4, 256, 256),
+        (9, 3, 99, 101),
+        (33, 96, 7, 7),
+        (300, 2100),
+        (50, 70, 3, 3),
+        (1, 6, 400, 401),
+    ],
 )
 def test_the_bits_do_not_depend_on_the_thread_count(instruction_set, layout, shape):
     x, dy = (LAYOUTS[layout](torch.randn(shape) + mean) for mean in (1000, 0))

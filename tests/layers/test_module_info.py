@@ -1,4 +1,4 @@
-"""The drop-ins on the inputs that the installed torch tests its own batch norm layers with."""
+"""The drop-ins on the inputs that the installed torch tests its own layers with."""
 
 import copy
 
@@ -8,7 +8,13 @@ import torch
 from torch_lrn_bn import nn
 
 
-@pytest.fixture(scope="module", params=["BatchNorm1d", "BatchNorm2d", "BatchNorm3d"])
+@pytest.fixture(
+    scope="module",
+    params=[
+        "GroupNorm",
+        *(f"{kind}Norm{rank}d" for kind in ("Batch", "Instance") for rank in "123"),
+    ],
+)
 def infos(request):
     from torch.testing._internal.common_modules import module_db  # slow
 

@@ -8,6 +8,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -164,6 +165,59 @@ void check_batch_norm(const Kernels& kernels, const Extent& extent, DType dtype)
   expect("dx", extent, dx, expected_dx);
 }
 
+// Two samples of the extent, with a side input and a PReLU.
+void check_group_norm(const Kernels& kernels, const Extent& extent, DType dtype) {
+  const int64_t size = 2 * extent.size(), channels = extent.channels;
+  const int64_t group_size = std::gcd(channels, pick<int64_t>({1, 4, 5, channels}));
+  const int64_t groups = 2 * channels / group_size;
+  const Guarded x(size, dtype), side(size, dtype), dy(size, dtype);
+  const Guarded y(size, dtype), dz(size, dtype), dx(size, dtype);
+  const Guarded scale(channels, DType::kFloat32), slopes(channels, DType::kFloat32);
+  const Guarded mean(groups, DType::kFloat64), variance(groups, DType::kFloat64);
+  const Guarded terms(3 * 2 * channels, DType::kFloat64);
+  const auto doubles = [](const Guarded& values) { return static_cast<double*>(values.data); };
+  const double epsilon = 0.1, n = extent.values_per_channel() * group_size;
+  const Activation leaky = Activation::kLeakyRelu;
+  GroupNorm norm{{2, extent, group_size}, dtype, epsilon, 0, {scale, 0, 1}, {}, {slopes, 0, 1}};
+  kernels.group_norm({norm, {leaky, x.data, side.data, y.data}, doubles(mean), doubles(variance)},
+                     context);
+  norm.mean = {mean, groups / 2, 1};
+  norm.variance = {variance, groups / 2, 1};
+  kernels.group_norm_grad({norm,
+                           {leaky, dy.data, x.data, nullptr, side.data, dz.data, dx.data},
+                           doubles(terms),
+                           doubles(terms) + 2 * channels,
+                           doubles(terms) + 4 * channels},
+                          context);
+
+  Values mu(groups), var(groups), sum_u(groups), sum_u_xh(groups);
+  Values xh(size), u(size), expected_y(size), expected_dx(size);
+  const auto for_elements = [&](auto body) {
+    for (int64_t i = 0; i < size; ++i) {
+      const int64_t c = channel_of(extent, i);
+      body(i, c, (i / extent.size() * channels + c) / group_size);
+    }
+  };
+  for_elements([&](int64_t i, int64_t, int64_t g) { mu[g] += x[i] / n; });
+  for_elements(
+      [&](int64_t i, int64_t, int64_t g) { var[g] += (x[i] - mu[g]) * (x[i] - mu[g]) / n; });
+  for_elements([&](int64_t i, int64_t c, int64_t g) {
+    xh[i] = (x[i] - mu[g]) / std::sqrt(var[g] + epsilon);
+    const double z = xh[i] * scale[c] + side[i];
+    // At the kink, either side is right.
+    const bool passes = std::fabs(z) < 1e-5 ? dz[i] == dy[i] : z > 0;
+    expected_y[i] = passes ? z : z * slopes[c];
+    u[i] = dy[i] * (passes ? 1 : slopes[c]) * scale[c];
+    sum_u[g] += u[i];
+    sum_u_xh[g] += u[i] * xh[i];
+  });
+  for_elements([&](int64_t i, int64_t, int64_t g) {
+    expected_dx[i] = (u[i] - (sum_u[g] + xh[i] * sum_u_xh[g]) / n) / std::sqrt(var[g] + epsilon);
+  });
+  expect("group y", extent, y, expected_y);
+  expect("group dx", extent, dx, expected_dx);
+}
+
 void check_relu(const Kernels& kernels, const Extent& extent, DType dtype) {
   const int64_t size = extent.size();
   const Guarded x(size, dtype), dy(size, dtype), y(size, dtype), dx(size, dtype);
@@ -198,6 +252,7 @@ int main(int count, char** arguments) {
     context.access = {pick({2, 4}), pick({false, true}), pick({false, true})};
     check_lrn(kernels, extent, dtype);
     check_batch_norm(kernels, extent, dtype);
+    check_group_norm(kernels, extent, dtype);
     check_relu(kernels, extent, dtype);
   }
   std::printf("%d cases passed\n", kCases);

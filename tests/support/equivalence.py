@@ -29,6 +29,9 @@ def norm(**options):
 def randomized(model):
     """In float64, with batch norm state that would show a mix-up, and values beyond ReLU6's 6."""
     for layer in model.double().modules():
+        if isinstance(layer, nn.GroupNorm | nn.InstanceNorm2d | nn.PReLU):
+            for parameter in layer.parameters():
+                nn.init.normal_(parameter)
         if getattr(layer, "running_mean", None) is not None:
             nn.init.normal_(layer.running_mean, std=0.3)
             nn.init.uniform_(layer.running_var, 0.5, 2)
@@ -48,7 +51,7 @@ def pair(model):
 
 
 class FusedCalls(TorchDispatchMode):
-    """Lists the forward calls of batch norm ops that had an add or an activation."""
+    """Lists the forward calls of norm ops that had an add or an activation."""
 
     def __init__(self):
         super().__init__()
@@ -58,7 +61,10 @@ class FusedCalls(TorchDispatchMode):
         if op.namespace == "torch_lrn_bn" and "grad" not in op.name():
             named = dict(zip((a.name for a in op._schema.arguments), args, strict=False))
             add = ["add"] if named.get("side_input") is not None else []
-            if parts := add + ACTIVATION_NAMES[named.get("activation", 0)]:
+            is_prelu = named.get("negative_slopes") is not None
+            if parts := add + (
+                ["prelu"] if is_prelu else ACTIVATION_NAMES[named.get("activation", 0)]
+            ):
                 self.patterns.append(" + ".join(parts))
         return op(*args, **(kwargs or {}))
 

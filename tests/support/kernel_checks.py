@@ -84,3 +84,67 @@ def check_lrn(x, dy, *settings):
         dx = ops.lrn_grad(dy, x, given, *settings)
         assert dx.stride() == y.stride()
         assert_matches(dx, reference.lrn_grad(dy, x, given, *settings))
+
+
+def through_activation(dy, z, activation, slopes, dim):
+    """dz and the terms of the slopes' gradient, at the kernels' own z."""
+    dy, z = dy.cpu().double(), z.cpu().double()
+    if slopes is None:
+        return dy * reference.activation_slope(z, activation, 0.2), None
+    leak = -reference.prelu(-torch.ones_like(z), slopes, dim)
+    return torch.where(z > 0, dy, dy * leak), dy * z.clamp(max=0)
+
+
+def widened(*tensors):
+    return [t if t is None else t.to(statistics_dtype(tensors[0].dtype)) for t in tensors]
+
+
+def check_group_step(x, dy, dim, groups, scale, offset, side=None, activation=None, slopes=None):
+    code = reference.ACTIVATION_CODES[activation]
+    inputs = [t for t in (x, dy, scale, offset, side, slopes) if t is not None]
+    originals, tail = [t.clone() for t in inputs], (side, code, 0.2, slopes)
+    y, *statistics = ops.fused_group_norm(x, groups, scale, offset, EPSILON, dim, *tail)
+    assert (y.dtype, y.stride()) == (x.dtype, torch.empty_like(x).stride())
+    mean, variance = reference.group_moments(x, groups, dim)
+    rounded = [t.to(statistics_dtype(x.dtype)) for t in statistics]
+    assert_matches(rounded[0], mean, mean.abs() + variance.sqrt())
+    assert_matches(rounded[1], variance, variance)
+    again = ops._fused_group_norm_output(x, groups, scale, offset, EPSILON, dim, *tail, *statistics)
+    assert torch.equal(again, y)
+
+    def largest(tensor):
+        return 1.0 if tensor is None else max(tensor.abs().max().item(), 1.0)
+
+    z = reference.group_norm(x, groups, scale, offset, EPSILON, dim, side, statistics)
+    gain = largest(scale) * (variance.min().item() + EPSILON) ** -0.5
+    expected = (
+        reference.activate(z, activation, 0.2)
+        if slopes is None
+        else reference.prelu(z, slopes, dim)
+    )
+    assert_matches(y, expected, (largest(z) + largest(offset) + gain) * largest(slopes))
+
+    wide_x, *vectors, wide_side = widened(x, scale, offset, side)
+    own_z = ops._fused_group_norm_output(
+        wide_x, groups, *vectors, EPSILON, dim, wide_side, 0, 0.0, None, *statistics
+    )
+    dz, leaks = through_activation(dy, own_z, activation, slopes, dim)
+    common = (dy, x, groups, scale, *statistics, EPSILON, dim, offset)
+    dx, dscale, doffset, dside, dslopes = ops.fused_group_norm_grad(*common, *tail)
+    assert dx.stride() == y.stride()
+    expected = reference.group_norm_grad(dz, x, groups, scale, offset, statistics, EPSILON, dim)
+    size, count = max(largest(dz), largest(dy)), x.numel() // x.size(dim)
+    assert_matches(dx, expected[0], size * gain)
+    for actual, sums in zip((dscale, doffset), expected[1:], strict=True):
+        assert_matches(actual, sums, size * count**0.5 + sums.abs())
+    if side is not None:
+        assert_matches(dside, dz, size)
+    if slopes is not None:
+        sums = reference.parameter_grad(leaks, slopes, dim)
+        assert_matches(
+            dslopes, sums, largest(leaks) * (x.numel() / slopes.numel()) ** 0.5 + sums.abs()
+        )
+    if side is not None and activation == "relu" and x.itemsize > 2:
+        by_y = ops.fused_group_norm_grad(*common, None, code, 0.2, None, y)
+        assert all(map(torch.equal, by_y, (dx, dscale, doffset, dside, dslopes)))
+    assert all(map(torch.equal, inputs, originals))

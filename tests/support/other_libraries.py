@@ -92,3 +92,19 @@ FAMILIES = {
     ),
     "hugging face": (SamePadded, ["relu6"], []),
 }
+
+
+class GroupNormAct(nn.GroupNorm):
+    """A group norm that holds its activation."""
+
+    def __init__(self):
+        super().__init__(2, CHANNELS)
+        self.drop, self.act = nn.Identity(), nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        return self.act(
+            self.drop(F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps))
+        )
+
+
+register_handler(GroupNormAct, Handler(("drop", "act")))

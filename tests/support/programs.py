@@ -24,8 +24,11 @@ ACTIVATIONS = [
     "F.hardswish({})",
     "F.gelu({}, approximate='tanh')",
     "m.relu(m.drop({}))",
+    "m.prelu({})",
+    "F.prelu(m.drop({}), m.conv.bias[:1])",
 ]
 NORMS = ["m.bn({b})", "m.bn(m.conv({b}))", "m.other({b} * 2)", "m.frozen({b})", "m.unit({b})"]
+NORMS += ["m.group({b})", "m.instance(m.conv({b}))", "m.tracked({b} * 2)"]
 CONDITIONS = [
     "m.flag",
     "not m.flag",
@@ -47,6 +50,7 @@ STATEMENTS = [
     "{a} = {b}[:]",
     "{a} = {b}.transpose(2, 3)",
     "{a} = {b}.detach()",
+    "{a} = {b}.contiguous(memory_format=torch.channels_last)",
     "{a} = {b} * {c}.sigmoid()",
     "{a} = {b} + {c}.mean((2, 3), keepdim=True)",
     "{a}.mul_(-1)",
@@ -151,6 +155,9 @@ class Program(nn.Module):
         self.shortcut = nn.Sequential(conv(), norm(), nn.LeakyReLU(inplace=True))
         # Untracked, as torch's layers count a checkpointed batch twice and the drop-ins once.
         self.block = nn.Sequential(norm(track_running_stats=False), nn.ReLU(), nn.Dropout(0.2))
+        self.group, self.prelu = nn.GroupNorm(2, CHANNELS), nn.PReLU(CHANNELS)
+        self.instance = nn.InstanceNorm2d(CHANNELS)
+        self.tracked = nn.InstanceNorm2d(CHANNELS, affine=True, track_running_stats=True)
         self.twin, self.counting = norm(), Counting(CHANNELS)
         self.skip = nn.Sequential(nn.Dropout(0.0), nn.ReLU(True), conv())
         self.register_buffer("row", torch.zeros(1, dtype=torch.long))
@@ -220,6 +227,7 @@ def generate(seed):
     randomized(model)
     # At 0, a constant channel would sit on ReLU's kink, where torch's rounding picks the side.
     nn.init.constant_(model.block[0].bias, 0.1)
+    model.instance.bias = nn.Parameter(torch.full((CHANNELS,), 0.1, dtype=torch.float64))
     return model
 
 

@@ -12,9 +12,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import torch_lrn_bn as tlb
-from benchmarks.architectures import ARCHITECTURES, loss_of, tensors_in
+from benchmarks.architectures import ARCHITECTURES, SHAPES, WITHOUT_BATCH_NORM, loss_of, tensors_in
 
-ACTIVATIONS = {"relu", "relu6", "hardtanh", "leaky_relu", "silu", "hardswish", "gelu"}
+ACTIVATIONS = {"relu", "relu6", "hardtanh", "leaky_relu", "silu", "hardswish", "gelu", "prelu"}
 ROUTES = {
     "backend": lambda model: torch.compile(model, backend="torch_lrn_bn"),
     "convert": convert,
@@ -40,10 +40,10 @@ class Census(TorchFunctionMode):
             if (
                 users is not None
                 and "done" not in users
-                and not (name == "dropout" and result is tensor)
+                and not (name.startswith("dropout") and result is tensor)
             ):
                 users += [name.rstrip("_")] + ["done"] * (result is tensor)
-        if name == "batch_norm":
+        if name in ("batch_norm", "group_norm", "instance_norm"):
             self.saw_norm(result)
         return result
 
@@ -82,7 +82,7 @@ def assert_close_in_norm(actual, expected):
 def randomized(model):
     """Some initialisations zero a branch, or put every value on a kink."""
     for layer in model.double().modules():
-        if getattr(layer, "running_mean", None) is not None:
+        if getattr(layer, "running_mean", None) is not None or isinstance(layer, nn.GroupNorm):
             nn.init.uniform_(layer.weight, 0.5, 1)
             nn.init.normal_(layer.bias, std=0.2)
     return model.train()
@@ -92,7 +92,11 @@ def randomized(model):
 def test_both_routes_match_the_original_in_float64(name):
     torch.compiler.reset()
     original = randomized(ARCHITECTURES[name]())
-    x = torch.randn(3, 3, 64, 64, dtype=torch.float64)
+    is_volume = len(SHAPES.get(name, ())) == 5
+    shape = (
+        (2, 1, 32, 32, 32) if is_volume else (2, 3, 32, 32) if name in SHAPES else (3, 3, 64, 64)
+    )
+    x = torch.randn(shape, dtype=torch.float64)
     row = list(count_norms(original, x))
     for route in ROUTES.values():
         stock, model = copy.deepcopy(original), copy.deepcopy(original)
@@ -115,7 +119,7 @@ def test_both_routes_match_the_original_in_float64(name):
             tlb.backend_report(clear=True)
             call(x)
             patterns = [layer.fused for layer in tlb.backend_report().layers if layer.fused]
-        direct = sum(pattern in reference.NAMES for pattern in patterns)
+        direct = sum(pattern in (*reference.NAMES, "prelu") for pattern in patterns)
         row += [direct, len(patterns) - direct]
     rows[name] = row
     print(f"\n| {name} | {' | '.join(map(str, row))} |", end="", flush=True)
@@ -129,6 +133,12 @@ def test_nearly_every_norm_before_an_activation_is_fused():
     )
     _, before_activation, by_backend, _, by_convert, _ = totals
     assert by_backend >= 0.98 * before_activation and by_convert >= 0.95 * before_activation
+
+
+def test_nearly_every_group_and_instance_norm_before_an_activation_is_fused():
+    for name in rows.keys() & WITHOUT_BATCH_NORM.keys():
+        _, before_activation, by_backend, _, by_convert, _ = rows[name]
+        assert min(by_backend, by_convert) >= 0.95 * before_activation > 0, name
 
 
 def test_timms_own_tools_and_layers():
