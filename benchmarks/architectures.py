@@ -67,6 +67,62 @@ def _unet() -> nn.Module:
     )
 
 
+def _monai(name: str, **options: Any) -> nn.Module:
+    from monai.networks import nets
+
+    return getattr(nets, name)(**options)
+
+
+def _diffusers(name: str, **options: Any) -> nn.Module:
+    import diffusers
+
+    model = getattr(diffusers, name)(**options)
+    return _AtOneTimestep(model) if "UNet" in name else model
+
+
+class _AtOneTimestep(nn.Module):
+    def __init__(self, unet: nn.Module) -> None:
+        super().__init__()
+        self.unet = unet
+
+    def forward(self, x: Tensor) -> Any:
+        return self.unet(x, torch.full((len(x),), 500, device=x.device))
+
+
+def _smp_unet() -> nn.Module:
+    import segmentation_models_pytorch as smp
+
+    return smp.Unet("resnet18", encoder_weights=None)
+
+
+def _unit(convolution: nn.Module, channels: int) -> list[nn.Module]:
+    return [convolution, nn.InstanceNorm2d(channels), nn.ReLU(inplace=True)]
+
+
+class _Residual(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        return input + super().forward(input)
+
+
+def _cyclegan_generator() -> nn.Module:
+    """That of Zhu et al. (2017), with nine residual blocks."""
+
+    def reflecting(inputs: int, outputs: int, size: int) -> nn.Module:
+        return nn.Conv2d(inputs, outputs, size, padding=size // 2, padding_mode="reflect")
+
+    layers = _unit(reflecting(3, 64, 7), 64)
+    for width in 128, 256:
+        layers += _unit(nn.Conv2d(width // 2, width, 3, 2, 1), width)
+    for _ in range(9):
+        first, second = (_unit(reflecting(256, 256, 3), 256) for _ in range(2))
+        layers.append(_Residual(*first, *second[:2]))
+    for width in 128, 64:
+        layers += _unit(nn.ConvTranspose2d(2 * width, width, 3, 2, 1, 1), width)
+    return nn.Sequential(*layers, reflecting(64, 3, 7), nn.Tanh())
+
+
+_VOLUMES = {"spatial_dims": 3, "in_channels": 1, "out_channels": 2}
+_WIDTHS = (64, 128, 256)
 _TORCHVISION = (
     *("resnet18", "resnet50", "resnext50_32x4d", "densenet121", "mobilenet_v2"),
     *("mobilenet_v3_large", "efficientnet_b0", "efficientnet_v2_s", "regnet_y_400mf"),
@@ -77,6 +133,33 @@ _TIMM = (
     *("resnet50d", "resnetv2_50", "cspdarknet53", "ghostnet_100", "mobilevit_xxs", "xception41"),
     *("ese_vovnet19b_dw", "dla34"),
 )
+# MONAI's have their defaults, but for the sizes that it requires.
+WITHOUT_BATCH_NORM: dict[str, Build] = {
+    "monai UNet": partial(
+        _monai, "UNet", **_VOLUMES, channels=(16, 32, 64, 128, 256), strides=(2,) * 4
+    ),
+    "monai DynUNet": partial(
+        _monai,
+        "DynUNet",
+        **_VOLUMES,
+        kernel_size=(3,) * 4,
+        strides=(1, 2, 2, 2),
+        upsample_kernel_size=(2,) * 3,
+    ),
+    "monai SegResNet": partial(_monai, "SegResNet"),
+    "diffusers UNet2DModel": partial(
+        _diffusers, "UNet2DModel", block_out_channels=(32, 64, 64, 128)
+    ),
+    "diffusers AutoencoderKL": partial(
+        _diffusers,
+        "AutoencoderKL",
+        block_out_channels=_WIDTHS,
+        down_block_types=("DownEncoderBlock2D",) * 3,
+        up_block_types=("UpDecoderBlock2D",) * 3,
+    ),
+    "CycleGAN generator": _cyclegan_generator,
+    "timm resnetv2_50d_gn": partial(_timm, "resnetv2_50d_gn"),
+}
 ARCHITECTURES: dict[str, Build] = {
     **{f"torchvision {name}": partial(_torchvision, name) for name in _TORCHVISION},
     "torchvision googlenet": partial(_torchvision, "googlenet", init_weights=True),
@@ -91,6 +174,15 @@ ARCHITECTURES: dict[str, Build] = {
     "transformers Detr": _detr,
     **{f"ultralytics {name}": partial(_yolo, name) for name in ("yolov5n", "yolov8n", "yolo11n")},
     "monai BasicUNet": _unet,
+    "smp Unet": _smp_unet,
+    **WITHOUT_BATCH_NORM,
+}
+_VOLUME, _IMAGE = (2, 1, 64, 64, 64), (2, 3, 128, 128)
+# The input of a timed step, where that is not 16 of ImageNet's.
+SHAPES = {
+    name: _VOLUME if "monai" in name else _IMAGE
+    for name in WITHOUT_BATCH_NORM
+    if "timm" not in name
 }
 
 

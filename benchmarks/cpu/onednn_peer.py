@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from .timing import Step
-from .workloads import EPSILON, LRN_ALPHA, LRN_BETA, LRN_SIZE, Operands
+from .workloads import EPSILON, LRN_ALPHA, LRN_BETA, LRN_SIZE, Operands, groups_of
 
 # From dnnl_types.h and dnnl_common_types.h.
 _DTYPES = {torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
 _CPU, _IN_ORDER, _UNIMPLEMENTED = 1, 1, 3
 _FORWARD_TRAINING, _BACKWARD, _ACROSS_CHANNELS = 64, 128, 0xAFF
 _SCALE_AND_SHIFT, _FUSE_NORM_RELU = 0x6, 0x8
+_RELU, _SWISH = 0x20, 0x2C
 _QUERY_ARGUMENT = 255
 
 
@@ -40,6 +41,14 @@ class _Argument(ctypes.Structure):
     _fields_ = (("role", ctypes.c_int), ("memory", c_void_p))
 
 
+def _vectors(operands: Operands) -> dict[_Role, Tensor]:
+    """With room for the statistics of any norm."""
+    vectors = {_Role.SCALE: operands.scale, _Role.SHIFT: operands.offset}
+    for role in (_Role.MEAN, _Role.VARIANCE, _Role.DIFF_SCALE, _Role.DIFF_SHIFT):
+        vectors[role] = torch.empty(operands.x.shape[:2])
+    return vectors
+
+
 class OneDnnPeer:
     def __init__(self) -> None:
         """Raises OSError where the loader does not find oneDNN 3."""
@@ -54,6 +63,8 @@ class OneDnnPeer:
     def step(self, work: str, operands: Operands) -> Step | None:
         """A step that returns y and dx, or None where oneDNN has no kernel on this processor."""
         try:
+            if work.startswith(("gn", "in")):
+                return self._group_norm(operands, work)
             return self._lrn(operands) if work == "lrn" else self._batch_norm(operands, work)
         except NotImplementedError:
             return None
@@ -78,10 +89,34 @@ class OneDnnPeer:
         backward = self._plan(
             "batch_normalization_backward", _BACKWARD, data, data, data, *settings, forward
         )
-        vectors = {_Role.SCALE: operands.scale, _Role.SHIFT: operands.offset}
-        for role in (_Role.MEAN, _Role.VARIANCE, _Role.DIFF_SCALE, _Role.DIFF_SHIFT):
-            vectors[role] = torch.empty_like(operands.scale)
-        return self._both_ways(forward, backward, operands, vectors)
+        return self._both_ways(forward, backward, operands, _vectors(operands))
+
+    def _group_norm(self, operands: Operands, work: str) -> Step:
+        """Its training has no fused activation, so that is a primitive of its own."""
+        x, data = operands.x, self._describe(operands.x)
+        settings = (c_int64(groups_of(work, x)), c_float(EPSILON), _SCALE_AND_SHIFT)
+        norm = self._plan("group_normalization_forward", _FORWARD_TRAINING, data, data, *settings)
+        norm_grad = self._plan(
+            "group_normalization_backward", _BACKWARD, data, data, data, *settings, norm
+        )
+        kind, alpha = (_SWISH, 1.0) if work.endswith("silu") else (_RELU, 0.01)
+        numbers = (c_float(alpha), c_float(0))
+        activation = self._plan("eltwise_forward", _FORWARD_TRAINING, kind, data, data, *numbers)
+        activation_grad = self._plan(
+            "eltwise_backward", kind, data, data, data, *numbers, activation
+        )
+        runs = [self._runner(plan) for plan in (norm, activation, activation_grad, norm_grad)]
+        vectors = _vectors(operands)
+
+        def step() -> tuple[Tensor, Tensor]:
+            z, y, dz, dx = (torch.empty_like(x) for _ in range(4))
+            runs[0](vectors | {_Role.SRC: x, _Role.DST: z})
+            runs[1]({_Role.SRC: z, _Role.DST: y})
+            runs[2]({_Role.SRC: z, _Role.DIFF_DST: operands.gradient, _Role.DIFF_SRC: dz})
+            runs[3](vectors | {_Role.SRC: x, _Role.DIFF_DST: dz, _Role.DIFF_SRC: dx})
+            return y, dx
+
+        return step
 
     def _both_ways(
         self, forward: c_void_p, backward: c_void_p, operands: Operands, more: dict[_Role, Tensor]

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -157,6 +157,34 @@ def bn_inference(_: Peers) -> Rows:
         yield str(case), _timers({n: workloads.inference(m.eval(), x) for n, m in layers.items()})
 
 
+def _group_norm_rows(work: str, shapes: Sequence[workloads.Shape], peers: Peers) -> Rows:
+    activation = work.partition("-")[2]
+    for case in cases(shapes, torch.float32, torch.bfloat16):
+        ours = workloads.our_group_norm(case, activation)
+        stock = partial(workloads.StockGroupNorm, case, activation)
+        yield _against_peers(work, case, ours, stock, replace(peers, tensorflow=None))
+
+
+def gn_silu(peers: Peers) -> Rows:
+    """Group norm + SiLU"""
+    return _group_norm_rows("gn-silu", workloads.GROUP_NORM_SHAPES, peers)
+
+
+def in_leaky_relu(peers: Peers) -> Rows:
+    """Instance norm + leaky ReLU"""
+    return _group_norm_rows("in-leaky_relu", workloads.INSTANCE_NORM_SHAPES, peers)
+
+
+def in_prelu(peers: Peers) -> Rows:
+    """Instance norm + PReLU"""
+    for case in cases(workloads.INSTANCE_NORM_SHAPES, torch.float32, torch.bfloat16):
+        stock = partial(workloads.StockGroupNorm, case, "prelu")
+        layers = {OURS: workloads.our_group_norm(case, "prelu"), STOCK: stock()}
+        if peers.compile:
+            layers[COMPILED] = workloads.compiled(stock())
+        yield str(case), _training_timers(case, layers)
+
+
 def relu_grad(_: Peers) -> Rows:
     """relu_grad, with x * g as the floor"""
     for shape in BATCH_NORM_SHAPES:
@@ -266,6 +294,9 @@ SUITES: dict[str, Callable[[Peers], Rows]] = {
     for suite in (
         lrn,
         bn_relu,
+        gn_silu,
+        in_leaky_relu,
+        in_prelu,
         lrn_variants,
         bn_silu,
         bn_hardswish,

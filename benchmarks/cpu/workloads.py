@@ -27,6 +27,26 @@ BATCH_NORM_SHAPES = [
 MOBILE_SHAPES = [(32, 24, 56, 56), (32, 96, 56, 56), (32, 144, 28, 28), (32, 960, 7, 7)]
 ODD_CHANNEL_SHAPES = [(32, 3, 224, 224), (32, 65, 28, 28)]
 MATRIX_SHAPES = [(256, 1024), (4096, 256)]
+# Stable Diffusion's UNet and autoencoder, a DDPM, and ResNet-50 with group norm.
+GROUP_NORM_SHAPES = [
+    (2, 320, 64, 64),
+    (2, 640, 32, 32),
+    (2, 1280, 16, 16),
+    (1, 128, 256, 256),
+    (1, 512, 64, 64),
+    (32, 128, 32, 32),
+    (16, 512, 28, 28),
+]
+GROUPS = 32
+# nnU-Net in three dimensions and in two, MONAI's UNet, and CycleGAN.
+INSTANCE_NORM_SHAPES = [
+    (2, 32, 64, 64, 64),
+    (2, 128, 16, 16, 16),
+    (1, 16, 48, 48, 48),
+    (12, 64, 64, 64),
+    (1, 64, 256, 256),
+    (1, 256, 64, 64),
+]
 LRN_SIZE, LRN_ALPHA, LRN_BETA = 5, 1e-4, 0.75
 EPSILON = 1e-5
 
@@ -50,8 +70,8 @@ class Case:
         return f"{'x'.join(map(str, self.shape))} {self.dtype_name}{layout}"
 
     def randn(self) -> Tensor:
-        layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        return torch.randn(self.shape).to(self.dtype).contiguous(memory_format=layout)
+        x = torch.randn(self.shape).to(self.dtype)
+        return x.movedim(1, -1).contiguous().movedim(-1, 1) if self.channels_last else x
 
 
 class Operands:
@@ -64,7 +84,7 @@ class Operands:
 
 def cases(shapes: Sequence[Shape], *dtypes: torch.dtype) -> Iterator[Case]:
     for dtype, channels_last, shape in product(dtypes, (False, True), shapes):
-        if len(shape) == 4 or not channels_last:
+        if len(shape) >= 4 or not channels_last:
             yield Case(shape, dtype, channels_last)
 
 
@@ -77,6 +97,10 @@ def floor(x: Tensor, gradient: Tensor) -> Step:
 def forward_backward(layer: nn.Module, inputs: Sequence[Tensor], gradient: Tensor) -> Step:
     leaves = [*inputs, *(p for p in layer.parameters() if p.requires_grad)]
     return lambda: torch.autograd.grad(layer(*inputs), leaves, gradient)
+
+
+def groups_of(work: str, x: Tensor) -> int:
+    return GROUPS if work.startswith("gn") else x.shape[1]
 
 
 def ops_alone(work: str, operands: Operands) -> Step:
@@ -93,7 +117,14 @@ def ops_alone(work: str, operands: Operands) -> Step:
         y, _, _, *saved = ops.fused_batch_norm(x, scale, offset, None, None, *mode, 1.0, None, code)
         return y, ops.fused_batch_norm_grad(gradient, x, scale, *saved, *mode, offset, code)[0]
 
-    return torch.inference_mode()(lrn if work == "lrn" else batch_norm)
+    def group_norm() -> tuple[Tensor, Tensor]:
+        groups, code = groups_of(work, x), activation_code(work.partition("-")[2])
+        y, *saved = ops.fused_group_norm(x, groups, scale, offset, EPSILON, 1, None, code)
+        settings = (EPSILON, 1, offset, None, code)
+        return y, ops.fused_group_norm_grad(gradient, x, groups, scale, *saved, *settings)[0]
+
+    steps = {"lrn": lrn, "bn": batch_norm, "gn": group_norm, "in": group_norm}
+    return torch.inference_mode()(steps[work.partition("-")[0]])
 
 
 def agrees(peer: Step, ours: Step) -> bool:
@@ -139,6 +170,29 @@ class StockBatchNorm(nn.Module):
 
 def our_batch_norm(case: Case, activation: str | None) -> nn.Module:
     return torch_lrn_bn.nn.FusedBatchNorm(case.channels, activation=activation)
+
+
+class StockGroupNorm(nn.Sequential):
+    """Group norm + SiLU as diffusers writes them, or instance norm and its activation as MONAI."""
+
+    def __init__(self, case: Case, activation: str) -> None:
+        if activation == "silu":
+            super().__init__(nn.GroupNorm(GROUPS, case.channels), nn.SiLU())
+            return
+        norm = (nn.InstanceNorm2d if len(case.shape) == 4 else nn.InstanceNorm3d)(
+            case.channels, affine=True
+        )
+        after = nn.PReLU(dtype=case.dtype) if activation == "prelu" else nn.LeakyReLU(inplace=True)
+        super().__init__(norm, after)
+
+
+def our_group_norm(case: Case, activation: str) -> nn.Module:
+    if activation == "silu":
+        return torch_lrn_bn.nn.FusedGroupNorm(GROUPS, case.channels, activation="silu")
+    slope = nn.PReLU().weight if activation == "prelu" else 0.01
+    return torch_lrn_bn.nn.FusedGroupNorm(
+        case.channels, case.channels, activation="leaky_relu", negative_slope=slope
+    )
 
 
 def compiled(layer: nn.Module) -> Any:

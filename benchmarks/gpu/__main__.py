@@ -23,6 +23,7 @@ class Suite(NamedTuple):
 def suites(names: Sequence[str]) -> dict[str, Suite]:
     """The most important first."""
     norms, steps = layers.batch_norm_rows, partial(models.rows, names=names)
+    groups = layers.group_norm_rows
     return {
         "bn-add-relu": Suite(
             "BN + add + ReLU. Target in 16-bit channels_last: 1.3 x eager; 1.0 at batch 32",
@@ -36,6 +37,11 @@ def suites(names: Sequence[str]) -> dict[str, Suite]:
         "lrn": Suite("LRN, size 5. Target: 0.8 of copy", layers.lrn_rows),
         "bn-relu": Suite("BN + ReLU", partial(norms, activation="relu", adds=False)),
         "bn-silu": Suite("BN + SiLU", partial(norms, activation="silu", adds=False)),
+        "gn-silu": Suite("Group norm + SiLU", partial(groups, activation="silu")),
+        "in-leaky-relu": Suite(
+            "Instance norm + leaky ReLU", partial(groups, activation="leaky_relu")
+        ),
+        "in-prelu": Suite("Instance norm + PReLU", partial(groups, activation="prelu")),
         "kernels": Suite("Each kernel of a step", layers.kernel_rows, has_means=False),
         "models-inductor": Suite(
             "A training step with Inductor",

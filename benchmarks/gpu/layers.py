@@ -15,6 +15,9 @@ from .bench import Bench, Inputs, Row, Setting, Work
 ALEXNET_SAMPLES = [(96, 55, 55), (256, 27, 27)]
 RESNET_SAMPLES = [(256, 56, 56), (512, 28, 28), (1024, 14, 14), (2048, 7, 7)]
 EFFICIENTNET_SAMPLES = [(96, 112, 112), (144, 56, 56), (240, 28, 28), (1152, 7, 7)]
+# At a sixteenth of the batch: Stable Diffusion's UNet and autoencoder; nnU-Net in two dimensions.
+DIFFUSION_SAMPLES = [(320, 64, 64), (640, 32, 32), (1280, 16, 16), (128, 256, 256)]
+SEGMENTATION_SAMPLES = [(32, 512, 512), (128, 128, 128), (512, 32, 32)]
 
 Rows = Iterator[tuple[str, Row]]
 
@@ -81,6 +84,35 @@ def batch_norm_rows(bench: Bench, setting: Setting, activation: str, adds: bool)
         ours = torch_lrn_bn.nn.FusedBatchNorm(channels, activation=activation)
         row = _compare(bench, ours, StockBatchNorm(channels, activation), inputs, compiles)
         yield str(sample), row | {"of copy": bench.share_of_copy(passes, inputs, row["ms"] / 1000)}
+
+
+class Composed(nn.Sequential):
+    """A module of this file, as is `StockLRN`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input)
+
+
+def group_norm_rows(bench: Bench, setting: Setting, activation: str) -> Rows:
+    compiles = setting.dtype == torch.bfloat16 and setting.layout == "channels_last"
+    samples = DIFFUSION_SAMPLES if activation == "silu" else SEGMENTATION_SAMPLES
+    for sample in _samples(bench, samples):
+        inputs = bench.inputs(2, sample, setting._replace(batch=max(setting.batch // 16, 1)))
+        channels = inputs[0][0].size(1)
+        if activation == "silu":
+            groups = math.gcd(channels, 32)
+            ours = torch_lrn_bn.nn.FusedGroupNorm(groups, channels, activation="silu")
+            stock = Composed(nn.GroupNorm(groups, channels), nn.SiLU())
+        else:
+            slope = nn.PReLU().weight if activation == "prelu" else 0.01
+            ours = torch_lrn_bn.nn.FusedGroupNorm(
+                channels, channels, activation="leaky_relu", negative_slope=slope
+            )
+            after = nn.PReLU() if activation == "prelu" else nn.LeakyReLU(inplace=True)
+            stock = Composed(nn.InstanceNorm2d(channels, affine=True), after)
+        row = _compare(bench, ours, stock.to(setting.dtype), inputs, compiles)
+        row["of copy"] = bench.share_of_copy(3 + 5, inputs, row["ms"] / 1000)
+        yield str(tuple(inputs[0][0].shape)), row
 
 
 def _our_lrn() -> nn.Module:
