@@ -4,7 +4,7 @@
 //   static constexpr int kCoefficients;  // how many rows it reads
 //   static constexpr int kSums;          // how many sums a channel it adds to
 //   static constexpr int kStreams;       // the most rows that it takes at once: 1, 2 or 4
-//   void operator()(Place<Lanes> place, const Vec* coefficients, Vec* sums) const;
+//   LRN_BN_INLINE void operator()(Place<Lanes> place, const Vec* coefficients, Vec* sums) const;
 //
 // A walk is a few streams, each of which moves forwards through memory on its own. Every hardware
 // prefetcher follows those, while rows that are neighbours would look to it like one stream that

@@ -23,7 +23,7 @@ struct GradReader {
         third_is_y(tensors.y != nullptr) {}
 
   template <class Place>
-  Values operator()(Place place, const V* coefficients, V gain) const {
+  LRN_BN_INLINE Values operator()(Place place, const V* coefficients, V gain) const {
     const V centered = load(x, place) - coefficients[kMean];
     V z = fma(centered, gain, coefficients[kOffset]);
     if (LRN_BN_UNLIKELY(third != nullptr)) {
@@ -59,7 +59,7 @@ struct SumsPass {
         writes(dz || dx.exists()) {}
 
   template <class Place>
-  void operator()(Place place, const V* coefficients, V* sums) const {
+  LRN_BN_INLINE void operator()(Place place, const V* coefficients, V* sums) const {
     const auto values = read(place, coefficients, coefficients[kGain]);
     if (is_costly(kActivation) && stash != nullptr) store(stash, values.dz, place);
     if (LRN_BN_UNLIKELY(writes)) {
@@ -81,7 +81,7 @@ struct SumsPass {
 };
 
 template <class V>
-V corrected_dx(V dz, V centered, const V* coefficients) {
+LRN_BN_INLINE V corrected_dx(V dz, V centered, const V* coefficients) {
   const V weighted = fma(dz, coefficients[kWeight], -coefficients[kMeanDz]);
   return fma(-centered, coefficients[kSlope], weighted) * coefficients[kGain];
 }
@@ -98,7 +98,7 @@ struct CorrectedDxPass {
   Destination<T> dx;
 
   template <class Place>
-  void operator()(Place place, const V* coefficients, V*) const {
+  LRN_BN_INLINE void operator()(Place place, const V* coefficients, V*) const {
     const auto values = read(place, coefficients, coefficients[kWeight] * coefficients[kGain]);
     dx.store(corrected_dx(values.dz, values.centered, coefficients), place);
   }
@@ -117,7 +117,7 @@ struct StashedDxPass {
   Destination<T> dx;
 
   template <class Place>
-  void operator()(Place place, const V* coefficients, V*) const {
+  LRN_BN_INLINE void operator()(Place place, const V* coefficients, V*) const {
     const V centered = load(x, place) - coefficients[kMean];
     dx.store(corrected_dx(load(stash, place), centered, coefficients), place);
   }

@@ -20,7 +20,7 @@ struct ShiftedSumsPass {
   const T* x;
 
   template <class Place>
-  void operator()(Place place, const V* coefficients, V* sums) const {
+  LRN_BN_INLINE void operator()(Place place, const V* coefficients, V* sums) const {
     const V shifted = keep(load(x, place) - coefficients[kMean], place.lanes);
     sums[0] = sums[0] + shifted;
     sums[1] = fma(shifted, shifted, sums[1]);

@@ -19,7 +19,7 @@ struct ApplyPass {
 
   // Backward finds z by the same operations, so that both agree on the side of a kink.
   template <class Place>
-  void operator()(Place place, const V* coefficients, V*) const {
+  LRN_BN_INLINE void operator()(Place place, const V* coefficients, V*) const {
     V z = fma(load(x, place) - coefficients[kMean], coefficients[kGain], coefficients[kOffset]);
     if (LRN_BN_UNLIKELY(side_input != nullptr)) z = z + load(side_input, place);
     y.store(Formulas::value(kActivation, z, coefficients[kLeak]), place);
