@@ -36,8 +36,7 @@ struct BackwardRows {
 
   LRN_BN_DEVICE void operator()(int64_t channel, const Sums& sums, bool) const {
     TableRow<F>& row = table[channel];
-    start_row(row, args, channel, given_normalizer<F>(args, channel));
-    if (!has_sums) return;
+    if (!has_sums) return start_row(row, args, channel, given_normalizer<F>(args, channel));
     row.correction = finish_grad_sums<F>(args, channel, {sums.first, sums.second});
     row.weight = 1;
     row.factor = row.normalizer.gain;
@@ -76,8 +75,8 @@ void backward(const BatchNormGradArgs& args, Context& context) {
   const Tabled<T> tabled(1, args.extent, context);
   const GradTensors tensors = tensors_of(args);
   Partials<F> partials = no_partials<F>(args.extent.channels);
+  finish_channels(partials, BackwardRows<F>{args, tabled.table, false}, context);
   if (args.phases != GradPhases::kApplyGathered) {
-    finish_channels(partials, BackwardRows<F>{args, tabled.table, false}, context);
     GradTensors first = tensors;
     if (corrects_dx(args.phases)) first.dx = nullptr;
     partials = sum_gradients(tabled, first, args.slope_terms != nullptr, context);

@@ -20,7 +20,7 @@ def test_a_rehearsal_passes(tmp_path):
     assert set(verdict.split(", ")) == {"tests: ok", "sanitizer-cases: ok", "benchmark: ok"}
     for text in "Rehearsal", "BN + add + ReLU", "resnet50: backend, save_memory":
         assert any(text in line for line in rest)
-    assert (tmp_path / "benchmark.log").read_text().count("geometric mean") == 4 * 2
+    assert (tmp_path / "benchmark.log").read_text().count("geometric mean") == 7 * 2
 
 
 def test_the_real_jobs_find_the_gpu_tests():

@@ -10,6 +10,7 @@
 #include <cstdlib>
 #include <numeric>
 #include <random>
+#include <tuple>
 #include <vector>
 
 #include "core/kernels.h"
@@ -243,6 +244,7 @@ int main(int count, char** arguments) {
   const Kernels& kernels =
       *reinterpret_cast<const Kernels* (*)()>(dlsym(library, "torch_lrn_bn_kernels"))();
   constexpr int kCases = 300;
+  std::vector<std::tuple<Extent, DType, MemoryAccess>> cases;
   for (int done = 0; done < kCases;) {
     const Extent extent{pick<int64_t>({1, 2, 5, 33, 301}),
                         pick<int64_t>({1, 3, 8, 17, 32, 65, 130, 1100}),
@@ -252,8 +254,12 @@ int main(int count, char** arguments) {
     context.access = {pick({2, 4}), pick({false, true}), pick({false, true})};
     check_lrn(kernels, extent, dtype);
     check_batch_norm(kernels, extent, dtype);
-    check_group_norm(kernels, extent, dtype);
+    cases.push_back({extent, dtype, context.access});
     check_relu(kernels, extent, dtype);
+  }
+  for (const auto& [extent, dtype, access] : cases) {
+    context.access = access;
+    check_group_norm(kernels, extent, dtype);
   }
   std::printf("%d cases passed\n", kCases);
 }
