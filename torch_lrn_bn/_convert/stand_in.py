@@ -4,6 +4,7 @@ import contextlib
 import copy
 import enum
 import functools
+import logging
 import threading
 import types
 import warnings
@@ -127,4 +128,9 @@ def quiet_and_alone() -> Iterator[None]:
     """Silences what a forward says about traced values."""
     with _tracing, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        yield
+        disabled = logging.root.manager.disable
+        logging.disable(max(disabled, logging.WARNING))
+        try:
+            yield
+        finally:
+            logging.disable(disabled)
