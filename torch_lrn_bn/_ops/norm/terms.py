@@ -1,10 +1,13 @@
 """The terms that the norms' derivatives share, in differentiable torch operations."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..._activations import ACTIVATIONS, NO_ACTIVATION
 from ..._arguments import statistics_dtype
+from ..._compat import is_transformed
 from ..algebra import channels_last, restore, widen
 from .kind import Norm, Saved
 from .tail import Tail
@@ -74,12 +77,35 @@ class Axes:
         return self.load(x) - rounded - (mean - rounded).detach().to(self.dtype)
 
 
+class _AttachStatistics(torch.autograd.Function):
+    """Keeps only x, where the formula would keep a second tensor of its size."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, mean: Tensor, variance: Tensor, channel_dim: int, groups: int | None
+    ) -> tuple[Tensor, Tensor]:
+        mean, ctx.layout = mean.clone(), (channel_dim, groups)
+        ctx.save_for_backward(x, mean)
+        return mean, variance.clone()
+
+    @staticmethod
+    def backward(ctx: Any, mean_bar: Tensor, variance_bar: Tensor) -> tuple[Tensor | None, ...]:
+        x, mean = ctx.saved_tensors
+        axes = Axes(x, *ctx.layout)
+        shift, tilt = (
+            axes.statistic(v / axes.count).to(axes.dtype) for v in (mean_bar, 2 * variance_bar)
+        )
+        return axes.store(torch.addcmul(shift, axes.center(x, mean), tilt)), None, None, None, None
+
+
 def attach_statistics(
     norm: Norm, x: Tensor, mean: Tensor, variance: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The input's statistics with the kernel's exact values, but as functions of `x`."""
     if x.numel() == 0:
         return mean, variance
+    if not is_transformed():
+        return _AttachStatistics.apply(x, mean, variance, norm.channel_dim, norm.groups)
     axes = Axes(x, norm.channel_dim, norm.groups)
     centered = axes.center(x, mean)
     shift = axes.average(centered).reshape(mean.shape)
