@@ -7,6 +7,7 @@ import programs
 import pytest
 import torch
 from equivalence import convert
+from peaks import peak_bytes
 
 import torch_lrn_bn as tlb
 
@@ -45,13 +46,39 @@ def test_backend(seeds):
     assert len(tlb.backend_report().fused) > len(seeds)
 
 
+def peak_and_results(model, call, x):
+    state, results = copy.deepcopy(model.state_dict()), []
+    switches = (model.steps, model.bn.training)
+    peak = peak_bytes(
+        lambda: results.append(programs.step(model, call, x, torch.enable_grad, None)[0])
+    )
+    model.load_state_dict(state)
+    model.steps, model.bn.training = switches
+    return peak, results[0]
+
+
+def check_saving(model, call):
+    x = torch.randn(3, 4, 32, 32).double()
+    peak_and_results(model, call, x)  # compiles
+    peak, expected = peak_and_results(model, call, x)
+    if expected is not None:
+        saving_peak, actual = peak_and_results(model, tlb.save_memory()(call), x)
+        torch.testing.assert_close(
+            actual, expected, rtol=0, atol=0, equal_nan=True, msg=model.source
+        )
+        assert saving_peak <= 1.02 * peak, model.source
+
+
 @seeds(120)
-def test_save_memory_changes_no_bit(seeds):
+def test_save_memory_changes_no_bit_and_raises_no_peak(seeds):
     for seed in seeds:
-        model, x = convert(programs.generate(seed)), torch.randn(3, 4, 3, 3).double()
-        results = []
-        for call in (plain := copy.deepcopy(model)), tlb.save_memory()(model):
-            each = plain if call is plain else model
-            results.append(programs.step(each, call, x, torch.enable_grad, None)[0])
-        if results[0] is not None:
-            torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True, msg=model.source)
+        model = convert(programs.generate(seed))
+        check_saving(model, model.__call__)
+
+
+@seeds(60)
+def test_nor_does_it_through_the_backend(seeds):
+    for seed in seeds:
+        torch.compiler.reset()
+        model = programs.generate(seed)
+        check_saving(model, torch.compile(model, backend="torch_lrn_bn").__call__)

@@ -20,7 +20,7 @@ from ._functional import (
     relu_grad,
 )
 from ._library import get_instruction_set, instruction_sets, set_instruction_set
-from ._memory import save_memory
+from ._memory import SavedMemory, SaveMemoryHook, save_memory
 from ._ops import decompositions
 from ._ops.batch_norm import FusedBatchNormFunction
 from ._ops.group_norm import FusedGroupNormFunction
@@ -41,6 +41,8 @@ __all__ = [
     "LRNFunction",
     "LayerReport",
     "ReluFunction",
+    "SaveMemoryHook",
+    "SavedMemory",
     "backend_report",
     "conversion_report",
     "convert",
@@ -65,3 +67,4 @@ __all__ = [
 # Pickles record a class's module, and the private ones may be renamed.
 FusedBatchNormResult.__module__ = FusedBatchNormGradResult.__module__ = __name__
 ConversionReport.__module__ = LayerReport.__module__ = __name__
+SavedMemory.__module__ = SaveMemoryHook.__module__ = __name__

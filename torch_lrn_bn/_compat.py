@@ -9,7 +9,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
@@ -17,6 +17,7 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
 from torch.overrides import has_torch_function
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _FOR_FUSION: list[str] = []
 
 
@@ -73,6 +74,7 @@ forward_grad_is_enabled = _required("torch._C:_is_fwd_grad_enabled")
 set_forward_grad_enabled = _required("torch.autograd.forward_ad:_set_fwd_grad_enabled")
 _transforms_are_active = _required("torch._C:_are_functorch_transforms_active")
 _graph_task_id = _required("torch._C:_current_graph_task_id")
+_keeps_graph = _required("torch._C._autograd:_get_current_graph_task_keep_graph")
 _TOP_HOOKS = "torch._C._autograd:_top_saved_tensors_default_hooks"
 _top_hooks = _for_fusion(_TOP_HOOKS)
 
@@ -114,9 +116,9 @@ def version_of(tensor: Tensor | None) -> int:
     return 0 if tensor is None or tensor.is_inference() else tensor._version
 
 
-def base_of(tensor: Tensor) -> Tensor:
-    base = tensor._base
-    return tensor if base is None else base
+def frees_the_graph() -> bool:
+    """Whether a backward pass is running, and without retain_graph."""
+    return is_in_backward() and not _keeps_graph()
 
 
 # Tracers and compilers.
@@ -151,6 +153,27 @@ def is_watched(tensors: tuple[object, ...]) -> bool:
 
 def is_between_compiled_graphs() -> bool:
     return _frame_callback() is not None
+
+
+def never_a_compiled_frame(function: _Function) -> _Function:
+    """Called from eager code, it and its callees run as they are. Dynamo may still inline it.
+
+    Unlike `torch.compiler.disable`, this breaks no graph and does not load Dynamo.
+    """
+    frames = _required("torch._C:_dynamo.eval_frame")
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def is_only_finding_examples() -> bool:
+    """In a function that Dynamo takes as one node: whether Dynamo itself is calling it."""
+    return torch.compiler.is_compiling() and _make_fx()[1] is None
+
+
+def ends_its_frame(module: fx.GraphModule) -> bool:
+    """Of Dynamo's graph: whether it ends at a return, rather than at a graph break."""
+    return not getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
 
 
 def _make_fx() -> tuple[Any, Any]:
@@ -266,6 +289,8 @@ DDP_REFUSAL_OF_CPU = "_passing_sync_batchnorm_handle"
 # The module's own dictionaries, with repeats and Nones.
 children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+pre_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
+hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 
 
@@ -313,15 +338,11 @@ def before_next_call(module: nn.Module, action: Callable[[], None]) -> None:
         intercept_calls(module, call)
 
 
-def has_forward_hook(module: nn.Module, hook_id: int) -> bool:
-    return hook_id in module._forward_pre_hooks
-
-
-def remove_forward_hooks(module: nn.Module, hook_id: int) -> Any:
-    """Returns the pre-hook with that id, if there was one."""
-    module._forward_hooks.pop(hook_id, None)
-    module._forward_hooks_always_called.pop(hook_id, None)
-    return module._forward_pre_hooks.pop(hook_id, None)
+def remove_forward_hook(module: nn.Module, hooks: dict[int, Any], hook_id: int) -> object:
+    """From the module's hooks or pre-hooks. Returns it, if there was one."""
+    if hooks is module._forward_hooks:
+        module._forward_hooks_always_called.pop(hook_id, None)
+    return hooks.pop(hook_id, None)
 
 
 CAN_FUSE = not missing_for_fusion()

@@ -1,23 +1,33 @@
 """A few of an output's values, which show a write that its version counter has missed."""
 
+import functools
+
 import torch
 from torch import Tensor
 
 from ._compat import assert_on_device
 
-_COUNT = 256
+COUNT = 256
 _PRIME = 1_000_000_000_039
 _CHANGED = (
-    "save_memory() cannot compute a norm's output again: it or its input was written to where "
+    "save_memory() cannot compute an output again: it or its input was written to where "
     "autograd does not see it, as through .data, a collective or NumPy. Write to a clone instead."
 )
 
 
 def places_in(output: Tensor) -> Tensor:
+    # A cached one could belong to another CUDA stream or graph.
+    return (_shared_places if output.is_cpu else _places)(output.numel(), output.device)
+
+
+def _places(elements: int, device: torch.device) -> Tensor:
     """Scattered as if at random: even steps would meet only a few channels of some shapes."""
-    if output.numel() <= _COUNT:
-        return torch.arange(output.numel(), device=output.device)
-    return torch.arange(1000, 1000 + _COUNT, device=output.device) ** 5 % _PRIME % output.numel()
+    if elements <= COUNT:
+        return torch.arange(elements, device=device)
+    return torch.arange(1000, 1000 + COUNT, device=device) ** 5 % _PRIME % elements
+
+
+_shared_places = functools.lru_cache(maxsize=256)(_places)
 
 
 def sample(tensor: Tensor, elements: int, places: Tensor) -> Tensor:

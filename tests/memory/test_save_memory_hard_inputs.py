@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 
 import torch_lrn_bn as tlb
 from torch_lrn_bn import _samples, save_memory
+from torch_lrn_bn._memory import hooks
 
 
 def layer():
@@ -100,6 +101,8 @@ def test_a_device_that_is_not_waited_for_checks_in_backward(monkeypatch):
     with save_memory():
         (y := layer()(x)).data.sign_()
         loss = (y * weight).sum()
+    assert torch.equal(*torch.autograd.grad(loss, weight, retain_graph=True), y)  # it is alive
+    del y
     with pytest.raises(RuntimeError, match="written to where autograd does not see it"):
         loss.backward()
 
@@ -189,7 +192,7 @@ def test_another_stream_waits_for_the_output(monkeypatch):
     log, running, (x, weight) = [], [second], leaves()
     with save_memory():
         loss = ((y := layer()(x)) * weight).sum()
-    y.grad_fn.output_recipe().stream = first
+    hooks.state.recipes[y.untyped_storage()]().stream = first
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: running[-1])
     monkeypatch.setattr(torch.cuda, "stream", on)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, s: log.append((s, "holds it")))

@@ -10,10 +10,15 @@ from torch import fx
 
 from .. import _compat
 from .._backend_report import record
+from .._memory.block import Notice
 from .._ops.dispatch import ops
 from .checkpoints import checkpoints_in, eager_checkpoint
 from .overlap import Graph
 from .rewriting import Rewriter
+from .saving import always_saving, take_out_marks, with_cheap_recipes
+
+# The graphs of one compiled model are given the same options. An entry keeps its key in use.
+_notices: dict[int, tuple[object, Notice]] = {}
 
 
 class _Rewrite:
@@ -23,6 +28,7 @@ class _Rewrite:
         self._module, self._stock = module, copy.deepcopy(module.graph)
         twins = dict(zip(module.graph.nodes, self._stock.nodes, strict=True))
         for node, body in checkpoints_in(module):
+            take_out_marks(body.graph)
             inner = _Rewrite(body, for_inductor, is_body=True)
             twins[node].target = eager_checkpoint(body, inner.eager(), inner.only_read)
             if not for_inductor:
@@ -31,11 +37,16 @@ class _Rewrite:
         inputs = module.graph.find_nodes(op="placeholder")
         self.only_read: list[bool] = [rewriter.accesses.is_only_read(node) for node in inputs]
         record(rewriter.run())
+        self._accesses = rewriter.accesses
         self._apart = rewriter.accesses.assumed_apart()
         module.recompile()
 
     def eager(self) -> Graph:
         return self.checked(_compat.forward_of(self._module))
+
+    def eager_or_saving(self) -> Graph:
+        plain = _compat.forward_of(self._module)
+        return self.checked(with_cheap_recipes(self._module, self._accesses, plain))
 
     def checked(self, rewritten: Graph) -> Graph:
         if not self._apart.written:
@@ -50,13 +61,24 @@ def without_codegen(
     options: dict[str, object] | None = None,
 ) -> Graph:
     """The backend "torch_lrn_bn"."""
-    if mode or options:
-        given = f"mode={mode!r}" if mode else f"options={options!r}"
+    others = dict(options or {})
+    saves_memory = others.pop("save_memory", False)
+    if not isinstance(saves_memory, bool):
+        raise TypeError(f'options["save_memory"] must be a bool, but got {saves_memory!r}')
+    if mode or others:
+        given = f"mode={mode!r}" if mode else f"options={others!r}"
         raise ValueError(
             f'The backend "torch_lrn_bn" generates no code, so it has no use for {given}. '
             'For Inductor\'s modes and options, use backend="torch_lrn_bn_inductor".'
         )
-    return _Rewrite(module, for_inductor=False).eager()
+    is_marked = take_out_marks(module.graph)
+    graph = _Rewrite(module, for_inductor=False).eager_or_saving()
+    if not (saves_memory or is_marked):
+        return graph
+    notice = Notice()
+    if saves_memory:
+        _, notice = _notices.setdefault(id(options), (options, notice))
+    return always_saving(module, graph, notice, is_marked)
 
 
 def with_inductor(
@@ -66,6 +88,12 @@ def with_inductor(
     options: dict[str, object] | None = None,
 ) -> Graph:
     """The backend "torch_lrn_bn_inductor"."""
+    options = dict(options or {})
+    if options.pop("save_memory", False):
+        raise ValueError(
+            'Inductor decides for itself what backward keeps. For options={"save_memory": True}, '
+            'use backend="torch_lrn_bn".'
+        )
     rewrite = _Rewrite(module, for_inductor=True)
     # Or Inductor copies each convolution's channels-last result back to the traced layout.
     _compat.let_inductor_choose_layouts(

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from .. import _memory
 from .._compat import children_of, missing_for_fusion
 from ..nn._handled import Handled
 from ..nn._norm import NormLayer
@@ -19,7 +20,13 @@ __all__ = ["conversion_report", "convert", "revert"]
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def convert(model: _Model, *, fuse: bool = True, min_elements: int | None = None) -> _Model:
+def convert(
+    model: _Model,
+    *,
+    fuse: bool = True,
+    min_elements: int | None = None,
+    save_memory: bool | None = None,
+) -> _Model:
     """Puts the model's batch, group and instance norms and its LRN on this package's kernels.
 
     It works in place. The model keeps its class, `state_dict` keys, parameters, hooks and modes.
@@ -32,12 +39,16 @@ def convert(model: _Model, *, fuse: bool = True, min_elements: int | None = None
         min_elements: A layer waits for its activation only where its input has at least so many
             elements, since waiting has a fixed cost. None is a measured default for training and
             one for inference, and 0 always waits.
+        save_memory: Whether every call of the model runs as inside `save_memory()`. None leaves
+            that as it is, which is off at first.
 
     Returns:
         `model`.
     """
     layers.check_is_module(model)
     min_elements = _checked_size(min_elements)
+    if not isinstance(save_memory, bool | None):
+        raise TypeError(f"save_memory must be a bool or None, but got {save_memory!r}")
     for module in model.modules():
         layers.to_ours(module)
     if not any(layers.is_ours(module) for module in model.modules()):
@@ -54,6 +65,8 @@ def convert(model: _Model, *, fuse: bool = True, min_elements: int | None = None
             plan.set_sites(analysis.plan(module))
         elif isinstance(module, Handled):
             module._fuses_own_activation = False
+    if save_memory is not None:
+        (_memory.attach if save_memory else _memory.detach)(model)
     return model
 
 
@@ -87,6 +100,8 @@ def revert(model: nn.Module) -> nn.Module:
     layers.check_is_module(model)
     _drop_plans(model)
     modules = list(model.modules())
+    for module in modules:
+        _memory.detach(module)
     replacements = {module: layers.to_stock(module) for module in modules if layers.is_ours(module)}
     for children in map(children_of, modules):
         children.update({name: replacements.get(child, child) for name, child in children.items()})

@@ -146,11 +146,15 @@ def _may_wait(layer: NormLayer, plan: Plan, call: NormCall) -> bool:
 
 def drop_format_1_plan(owner: nn.Module) -> bool:
     """Format 1 kept a module's plan in two hooks. Returns whether it had them."""
-    return _compat.remove_forward_hooks(owner, _FORMAT_1_HOOK_ID) is not None
+    _compat.remove_forward_hook(owner, _compat.hooks_of(owner), _FORMAT_1_HOOK_ID)
+    return (
+        _compat.remove_forward_hook(owner, _compat.pre_hooks_of(owner), _FORMAT_1_HOOK_ID)
+        is not None
+    )
 
 
 def has_format_1_plan(owner: nn.Module) -> bool:
-    return _compat.has_forward_hook(owner, _FORMAT_1_HOOK_ID)
+    return _FORMAT_1_HOOK_ID in _compat.pre_hooks_of(owner)
 
 
 NormLayer._after_loading.append(_restore_plan)

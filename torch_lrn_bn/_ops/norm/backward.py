@@ -38,7 +38,8 @@ def _offer_recipe(
     scale, offset, slopes = (
         v if v is None else v.detach().clone() for v in (scale, offset, slopes)
     )
-    mean, variance = mean.detach().clone(), variance.detach().clone()
+    if not norm.of_input:  # they may be the running ones
+        mean, variance = mean.detach().clone(), variance.detach().clone()
     _, _, activation, negative_slope, _ = tail
 
     def compute(x: Tensor, side_input: Tensor | None = None) -> Tensor:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from ..._compat import lean_apply
 from ..dispatch import is_plain_eager
@@ -72,7 +73,14 @@ def run(call: NormCall) -> Tensor:
 def finish(call: NormCall) -> Tensor:
     """Of a call whose norm has `started`."""
     x, scale, offset, norm, tail = call
-    return record(x, scale, offset, tail.side_input, tail.slopes, (norm, tail))
+    inputs = (x, scale, offset, tail.side_input, tail.slopes, (norm, tail))
+    if has_torch_function_unary(x) and type(x) is not Tensor:  # it wraps the result, as for any op
+        return handle_torch_function(_fused_norm, (x,), *inputs)
+    return record(*inputs)
+
+
+def _fused_norm(*inputs: Any) -> Tensor:
+    return record(*inputs)
 
 
 def fits(vector: Tensor | None, x: Tensor, channel_dim: int) -> bool:

@@ -1,0 +1,96 @@
+"""A second form of a graph, for `save_memory`, in which the cheap ops offer recipes too."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, fx, nn
+
+from .. import _compat
+from .._memory.block import IN_GRAPH, Block, Notice, is_saving, open_blocks
+from .._memory.in_dynamo import save_memory_here
+from .._memory.offers import CheapOp, Held
+from .._patterns import function_of
+from .accesses import Accesses
+from .effects import Effect, effect_of, name_of_call, names
+from .overlap import Graph
+from .values import tensor_of, value_of
+
+_POOLS = names("max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d")
+_CHEAP = _POOLS | names("cat interpolate pixel_shuffle pad masked_fill where mul add")
+
+
+def take_out_marks(graph: fx.Graph) -> bool:
+    """Returns whether the compiled code itself asks for `save_memory`."""
+    marks = graph.find_nodes(op="call_function", target=save_memory_here)
+    for mark in marks:
+        graph.erase_node(mark)
+    return bool(marks)
+
+
+def _cheap_op(node: fx.Node, accesses: Accesses) -> CheapOp | None:
+    name, function = name_of_call(node), function_of(node)
+    if name not in _CHEAP or function is None or tensor_of(node) is None:
+        return None
+    if effect_of(node) not in (Effect.FRESH, Effect.VIEW):
+        return None
+    operands: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), lambda operand: operands.append(operand))
+    tensors = [operand for operand in operands if isinstance(value_of(operand), Tensor)]
+    return CheapOp(function, [accesses.stays_unchanged(t, node) for t in tensors], name in _POOLS)
+
+
+def with_cheap_recipes(module: fx.GraphModule, accesses: Accesses, plain: Graph) -> Graph:
+    """Runs `plain`, or inside `save_memory` that second form."""
+    cheap = {node: op for node in module.graph.nodes if (op := _cheap_op(node, accesses))}
+    if not cheap:
+        return plain
+
+    @functools.cache
+    def saving() -> Graph:
+        graph, twins = fx.Graph(), dict[fx.Node, fx.Node]()
+        held = graph.placeholder("held_recipes")
+        graph.output(graph.graph_copy(module.graph, twins))
+        for node, op in cheap.items():
+            twin = twins[node]
+            twin.op, twin.target, twin.args = "call_function", _named(op), (held, *twin.args)
+        return fx.GraphModule(module, graph).forward
+
+    def run(*inputs: object) -> object:
+        return saving()(Held(), *inputs) if open_blocks and is_saving() else plain(*inputs)
+
+    return run
+
+
+def _named(op: CheapOp) -> Callable[..., Any]:
+    """A graph can call a function, but no method of an object."""
+
+    def cheap_op(*args: Any, **kwargs: Any) -> Any:
+        return op.call(*args, **kwargs)
+
+    return cheap_op
+
+
+def _is_in_outermost_module() -> bool:
+    frame: Any = sys._getframe()
+    depth = 0
+    while frame := frame.f_back:
+        if frame.f_code is nn.Module.__call__.__code__:
+            depth += not hasattr(frame.f_locals["self"], "_orig_mod")
+    return depth <= 1
+
+
+def always_saving(module: fx.GraphModule, graph: Graph, notice: Notice, is_marked: bool) -> Graph:
+    ends_its_frame = _compat.ends_its_frame(module)
+
+    def run(*inputs: object) -> object:
+        block, is_complete = Block(notice, IN_GRAPH if is_marked else None), False
+        block.open()
+        try:
+            outputs, is_complete = graph(*inputs), True
+        finally:
+            block.close(is_complete, ends_the_pass=ends_its_frame and _is_in_outermost_module())
+        return outputs
+
+    return run

@@ -1,0 +1,15 @@
+"""Importing this loads Dynamo, which is slow, so only code that Dynamo is tracing does."""
+
+import warnings
+
+import torch
+
+from .. import _compat
+
+
+@torch.compiler.allow_in_graph
+def save_memory_here() -> None:
+    """The backend "torch_lrn_bn" takes this out of the graph. Any other comes to call it."""
+    if torch.is_grad_enabled() and not _compat.is_only_finding_examples():
+        message = 'save_memory saves nothing in compiled code but with backend="torch_lrn_bn"'
+        warnings.warn(message, stacklevel=1)
