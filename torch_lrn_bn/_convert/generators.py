@@ -9,10 +9,11 @@ import functools
 import itertools
 import random
 import re
-import sys
 from types import CodeType, FrameType
 
 import torch
+
+from .._generators import keeping_generators, seed_generators
 
 _DRAWS = re.compile(
     r"rand(n|int|perm|range|om|bytes)?(_like|_)?|getrandbits|(manual_)?seed|r?sample(_n)?|shuffle|choices?"
@@ -39,12 +40,5 @@ class ScratchGenerators(contextlib.ExitStack):
         if self._is_active or not (_may_draw(frame.f_code) or _drops_real_values(frame)):
             return
         self._is_active = True
-        self.callback(random.setstate, random.getstate())
-        seed = (random.getrandbits(32) + next(_streams)) % 2**32
-        random.seed(seed)
-        if numpy_random := sys.modules.get("numpy.random"):
-            self.callback(numpy_random.set_state, numpy_random.get_state())
-            numpy_random.seed(seed)
-        for generator in torch.default_generator, *torch.cuda.default_generators:
-            self.callback(generator.set_state, generator.get_state())
-            generator.manual_seed(seed)
+        self.enter_context(keeping_generators())
+        seed_generators((random.getrandbits(32) + next(_streams)) % 2**32)
