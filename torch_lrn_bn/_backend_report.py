@@ -1,39 +1,180 @@
-"""What the backends have made of the graphs that they were given."""
+"""What the backends have made of the graphs that they were given, and which layers were in none."""
 
+import contextlib
+import itertools
 import re
+import warnings
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from torch import fx
+from torch import fx, nn
 
+from . import _compat
+from ._kinds import has_kernel, is_normalization, no_kernel_for
 from ._report import ConversionReport, LayerReport
+from ._running import running_modules
 
-_layers: list[LayerReport] = []
+LEFT_TO_INDUCTOR = "Inductor can fold it into its neighbours"
+NO_KERNEL_FOR_KIND = "there is no kernel for its kind"
+_UNSEEN = "it is in no graph that the backend was given: it has not run, or Dynamo gave up on it"
+_NOTHING_SEEN = (
+    "The backends have been given no graph with a norm. Dynamo captures nothing of a model that it "
+    "cannot trace, such as one on MONAI's MetaTensor; convert(model) needs no graph."
+)
 
 
-def name_of(node: fx.Node) -> str:
-    """The module that the node was traced in, as Dynamo reached it."""
+class Finding(NamedTuple):
+    """A graph's row for one call, named from the frame that Dynamo compiled."""
+
+    row: LayerReport
+    layer_class: type | None  # of the module that made the call
+
+
+@dataclass
+class _Model:
+    """What is known of a compiled model, or of a function."""
+
+    unseen: dict[str, str] = field(default_factory=dict)  # each layer's name, and the reason
+    seen: set[str] = field(default_factory=set)
+    has_converted: bool = False
+    has_warned: bool = False
+    number: int = field(default_factory=itertools.count().__next__)
+
+
+@dataclass
+class _Records:
+    # Each row with what tells its layer from others of that name.
+    rows: list[tuple[object, LayerReport]] = field(default_factory=list)
+    models: dict[int, _Model] = field(default_factory=dict)
+
+
+_records = _Records()
+_models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionary()
+_functions: dict[tuple[str, int], _Model] = defaultdict(_Model)  # by where they are defined
+
+
+def origin_of(node: fx.Node) -> tuple[str, type | None]:
+    """The module that the node was traced in, as Dynamo reached it, and its class."""
     modules = node.meta.get("nn_module_stack")
-    path = list(modules.values())[-1][0] if modules else node.name
+    path, cls = list(modules.values())[-1] if modules else (node.name, None)
     path = re.sub(r"^L\['(self|fn)'\]|\._modules|getattr\(", "", path)
-    return ".".join(re.findall(r"\w+", re.sub(r"^[LG]\[", "", path)))
+    return ".".join(re.findall(r"\w+", re.sub(r"^[LG]\[", "", path))), cls
 
 
-def record(layers: list[LayerReport]) -> None:
-    _layers.extend(layers)
+def _compiled_modules() -> list[nn.Module]:
+    """Those that are running, from the compiled model inwards."""
+    running = list(running_modules())[::-1]
+    first = next((index for index, m in enumerate(running) if _compat.is_compiled(m)), 0)
+    return list(dict.fromkeys(map(_compat.uncompiled, running[first:])))
+
+
+def _layer_of(finding: Finding, running: Sequence[nn.Module]) -> nn.Module | None:
+    name = finding.row.name
+    for module, path in itertools.product(running[::-1], (name, name.partition(".")[2])):
+        with contextlib.suppress(AttributeError):
+            if type(layer := module.get_submodule(path)) is finding.layer_class:
+                return layer
+    is_own_call = running and finding.layer_class is None and is_normalization(running[-1])
+    return running[-1] if is_own_call else None
+
+
+def _record(findings: Sequence[Finding], place: tuple[str, int], ends_its_frame: bool) -> None:
+    running = _compiled_modules()
+    model = _models.setdefault(running[0], _Model()) if running else _functions[place]
+    names = {layer: name for name, layer in running[0].named_modules()} if running else {}
+    _records.models[model.number] = model
+    calls: Counter[str] = Counter()
+    for finding in findings:
+        layer, row = _layer_of(finding, running), finding.row
+        row = replace(row, name=names.get(layer, row.name)) if layer is not None else row
+        calls[row.name] += layer is None or not is_normalization(layer)  # a functional call
+        _records.rows.append(((model.number, row.name, calls[row.name]), row))
+        model.seen.add(row.name)
+    model.unseen = {
+        name: _UNSEEN if has_kernel(layer) else no_kernel_for(layer)
+        for layer, name in names.items()
+        if name not in model.seen and is_normalization(layer)
+    }
+    rows = [finding.row for finding in findings]
+    model.has_converted |= any(row.converted or row.reason == LEFT_TO_INDUCTOR for row in rows)
+    is_whole = ends_its_frame and len(running) <= 1
+    reasons = [row.reason for row in rows] + list(model.unseen.values()) * is_whole
+    may_yet_convert = (
+        not is_whole and _UNSEEN in model.unseen.values() and not _has_kernels(findings)
+    )
+    if reasons and not (model.has_converted or model.has_warned or may_yet_convert):
+        model.has_warned = True
+        message = f"the torch_lrn_bn backend has left every norm that it met: {reasons[0]}"
+        warnings.warn(f"{message}. Print backend_report() for all of them", stacklevel=1)
+
+
+def _has_kernels(findings: Sequence[Finding]) -> bool:
+    return any(not str(finding.row.reason).startswith(NO_KERNEL_FOR_KIND) for finding in findings)
+
+
+def record(
+    findings: Sequence[Finding], module: fx.GraphModule, graph: Callable[..., object]
+) -> Callable[..., object]:
+    """Returns what to run. A graph of a part of a model may go on to serve other parts like it."""
+    place = _compat.place_of_compiled_function()
+    _record(findings, place, _compat.ends_its_frame(module))
+    running = _compiled_modules()
+    if not findings or len(running) < 2:
+        return graph
+    served = weakref.WeakSet(running[-1:])
+
+    def run(*inputs: object) -> object:
+        if (innermost := next(running_modules(), None)) is not None and innermost not in served:
+            served.add(innermost)
+            _record(findings, place, ends_its_frame=False)
+        return graph(*inputs)
+
+    return run
+
+
+def _merged(rows: Sequence[LayerReport]) -> LayerReport:
+    """One layer's rows from several graphs or calls."""
+    patterns = " or ".join(dict.fromkeys(row.fused for row in rows if row.fused))
+    converted = any(row.converted for row in rows)
+    worse = [row for row in rows if (not row.fused if patterns else row.converted != converted)]
+    reason = f"elsewhere {worse[0]}" if worse else None if patterns else rows[0].reason
+    return LayerReport(rows[0].name, converted, patterns or None, reason)
+
+
+@contextlib.contextmanager
+def unreported() -> Iterator[None]:
+    """What is compiled inside it stays out of the report."""
+    global _records
+    kept, _records = _records, _Records()
+    try:
+        yield
+    finally:
+        _records = kept
 
 
 def backend_report(*, clear: bool = False) -> ConversionReport:
     """What the compile backends have rewritten in this process, what they have left, and why.
 
-    A model is compiled at its first call, and again for each new mode, so a layer has a row for
-    each graph that it is in.
+    It prints each layer once. Its `layers` has a row for each graph that a layer is in, in the
+    order of compilation, and then one for each norm of a compiled model that is in none.
 
     Args:
         clear: Whether to start the next report afresh.
-
-    Returns:
-        A report in the order of compilation. Print it for a table.
     """
-    report = ConversionReport(tuple(_layers))
+    global _records
+    keyed = list(_records.rows)
+    for number, model in _records.models.items():
+        unseen = (LayerReport(name, False, None, reason) for name, reason in model.unseen.items())
+        keyed += [((number, row.name, 0), row) for row in unseen]
+    by_layer: dict[object, list[LayerReport]] = {}
+    for key, row in keyed:
+        by_layer.setdefault(key, []).append(row)
     if clear:
-        _layers.clear()
-    return report
+        _records = _Records()
+    distinct = tuple(map(_merged, by_layer.values()))
+    return ConversionReport(
+        tuple(row for _, row in keyed), distinct, "" if keyed else _NOTHING_SEEN
+    )

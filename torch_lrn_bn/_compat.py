@@ -1,7 +1,8 @@
-"""Every private name of torch that the package uses, looked up once.
+"""The private names of torch that the package uses, but for those of `compare`.
 
-A missing name fails the import with a message, unless only `convert`'s fusion or `save_memory`
-needs it: they then warn. Subclasses of torch's layers also override documented private methods.
+A missing function or class fails the import with a message, unless only `convert`'s fusion or
+`save_memory` needs it: they then warn. A missing attribute of an object shows only when it is
+used. Subclasses of torch's layers also override documented private methods.
 """
 
 import functools
@@ -176,6 +177,13 @@ def ends_its_frame(module: fx.GraphModule) -> bool:
     return not getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
 
 
+def place_of_compiled_function() -> tuple[str, int]:
+    """In a backend: the file and line of the function that Dynamo has traced."""
+    context = _required("torch._guards:TracingContext").try_get()
+    codes = getattr(context, "traced_code", None)
+    return (codes[0].co_filename, codes[0].co_firstlineno) if codes else ("", 0)
+
+
 def _make_fx() -> tuple[Any, Any]:
     """Its module, and its mode if it is running."""
     tracing = sys.modules.get("torch.fx.experimental.proxy_tensor")
@@ -319,6 +327,15 @@ def has_global_hooks() -> bool:
 def is_overridden(module: nn.Module) -> bool:
     """Whether a call runs something else than the forward of the module's class."""
     return "forward" in vars(module) or vars(module).get("_compiled_call_impl") is not None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return uncompiled(module) is not module or vars(module).get("_compiled_call_impl") is not None
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The model that `torch.compile` has wrapped, or else the module itself."""
+    return children_of(module).get("_orig_mod", module)
 
 
 def intercept_calls(module: nn.Module, call: Callable[..., Any]) -> None:

@@ -1,5 +1,6 @@
 """The table of the kinds of norm, which both routes and their reports read."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.parametrize import is_parametrized
 
 from . import _compat, nn
 from ._layouts import laid_out_as_by_group_norm, laid_out_as_by_instance_norm, laid_out_as_by_torch
@@ -14,6 +16,9 @@ from ._ops.batch_norm import BatchNorm
 from ._ops.group_norm import GroupNorm
 from ._ops.norm.kind import Norm
 from ._ops.norm.running_stats import Tracking
+from .nn._batch_norm_base import BatchNormBase
+from .nn._handled import handled_class
+from .nn._norm import NormLayer
 
 Arguments = Mapping[str, Any]
 
@@ -82,3 +87,29 @@ KINDS = (
 )
 BY_FUNCTION: dict[object, Kind] = {kind.function: kind for kind in KINDS}
 DROP_INS = {stock: ours for kind in KINDS for stock, ours in kind.drop_ins.items()}
+
+
+def _final_class(module: torch.nn.Module) -> type:
+    return getattr(module, "cls_to_become", None) or type(module)  # for lazy layers
+
+
+def is_batch_norm(module: torch.nn.Module) -> bool:
+    return issubclass(_final_class(module), (_compat.BatchNorm, BatchNormBase))
+
+
+def has_kernel(module: torch.nn.Module) -> bool:
+    return issubclass(_final_class(module), (NormLayer, nn.LRN, *(kind.base for kind in KINDS)))
+
+
+def is_normalization(module: torch.nn.Module) -> bool:
+    """Of any kind and library, and so by name. A block named after its norm has weights within."""
+    if has_kernel(module) or handled_class(module):
+        return True
+    names = (cls.__name__ for cls in type(module).__mro__ if "nn.utils" not in cls.__module__)
+    is_block = not is_parametrized(module) and any(c.state_dict() for c in module.children())
+    return any(re.search("Norm(?!al)|Normalization|LRN", name) for name in names) and not is_block
+
+
+def no_kernel_for(layer: torch.nn.Module) -> str:
+    *others, last = (kind.name for kind in KINDS)
+    return f"{type(layer).__name__} is no {', '.join(others)} or {last}"

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ IN_PLACE_OPERATORS = [
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 ] + [operator.setitem]
 
+_ALL_ACTIVATIONS = {name.lower() for name in nn.modules.activation.__all__} - {"multiheadattention"}
 _OWN_MODULES = (
     *("torch", "torch.functional", "torch.nn.functional", "torch._C._nn"),
     *("_operator", "builtins", "math"),
@@ -193,13 +195,39 @@ def find_chain(
     return chain
 
 
+def _name_of(node: fx.Node) -> str:
+    module = node.meta.get("module")  # of a call that convert has not looked into
+    name = (
+        getattr(node.target, "__name__", node.target) if module is None else type(module).__name__
+    )
+    return str(name).rstrip("_")
+
+
+def _is_activation(node: fx.Node) -> bool:
+    return _name_of(node).lower().replace("_", "") in _ALL_ACTIVATIONS
+
+
+def _what_follows(node: fx.Node) -> str:
+    """Where the call after a norm cannot be fused."""
+    if _is_activation(node):
+        return f"its activation, {_name_of(node)}, is not one that can be fused"
+    later = node
+    for _ in range(3):
+        is_layer = re.search("conv|linear|norm|matmul|run_in_graph", _name_of(later).lower())
+        if is_layer or len(later.users) != 1:
+            break
+        if _is_activation(later := next(iter(later.users))):
+            return f"{_name_of(node)} comes before its activation"
+    return NO_ACTIVATION_FOLLOWS
+
+
 def _obstacle(chain: Chain, node: fx.Node, step: Step | None) -> str | None:
     subject = "its sum with another value" if chain.add else "its output"
     if len(chain.users) > 1 and not (step and step.in_place):
-        has_step = any(step_of(user) for user in chain.users)
+        has_step = any(step_of(user) or _is_activation(user) for user in chain.users)
         return f"{subject} has a second user" if has_step else NO_ACTIVATION_FOLLOWS
     if step is None or (step.name == "add" and chain.add):
-        return NO_ACTIVATION_FOLLOWS
+        return _what_follows(node)
     if step is PRELU and slopes_of(node.args, node.kwargs) in chain.names:
         return NO_ACTIVATION_FOLLOWS
     if step.name != "add":

@@ -1,11 +1,11 @@
 """What a route has made of each layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One normalization layer. `fused` is "relu", "add + relu" or the like; else see `reason`."""
+    """One normalization layer. `fused` is "relu", "add + relu" or the like; see `reason` too."""
 
     name: str
     converted: bool
@@ -14,7 +14,7 @@ class LayerReport:
 
     def __str__(self) -> str:
         if self.fused:
-            return f"fused with {self.fused}"
+            return f"fused with {self.fused}" + (f", but {self.reason}" if self.reason else "")
         status = "converted" if self.converted else "left"
         return f"{status}: {self.reason}" if self.reason else status
 
@@ -24,6 +24,9 @@ class ConversionReport:
     """A model's normalization layers, in the order of `named_modules()`. Print it for a table."""
 
     layers: tuple[LayerReport, ...]
+    # For the backends, whose `layers` has a row for each graph that a layer is in: one row each.
+    _distinct: tuple[LayerReport, ...] | None = field(default=None, repr=False, compare=False)
+    _note: str = field(default="", repr=False, compare=False)
 
     @property
     def converted(self) -> list[str]:
@@ -38,11 +41,13 @@ class ConversionReport:
     @property
     def summary(self) -> str:
         """The counts, in one line."""
-        counts = f"{len(self.converted)} converted, {len(self.fused)} of them fused"
-        return f"{len(self.layers)} normalization layers: {counts}"
+        each = ConversionReport(self._distinct or self.layers)
+        counts = f"{len(each.converted)} converted, {len(each.fused)} of them fused"
+        return f"{len(each.layers)} normalization layers: {counts}"
 
     def __str__(self) -> str:
-        names = [layer.name or "(the model)" for layer in self.layers]
+        layers = self._distinct or self.layers
+        names = [layer.name or "(the model)" for layer in layers]
         width = max(map(len, names), default=0)
-        rows = [f"{name:{width}}  {layer}" for name, layer in zip(names, self.layers, strict=True)]
-        return "\n".join([*rows, self.summary])
+        rows = [f"{name:{width}}  {layer}" for name, layer in zip(names, layers, strict=True)]
+        return "\n".join([*rows, self.summary, *filter(None, [self._note])])

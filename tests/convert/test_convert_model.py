@@ -130,7 +130,7 @@ def test_subclasses_keep_their_code():
         "2    left: it would lose its class, AlwaysFrozen",
         "4    left: it is parametrized",
         "6    fused with relu",
-        "8.0  converted: no ReLU or other activation follows",
+        "8.0  converted: its activation, Tanh, is not one that can be fused",
         "5 normalization layers: 2 converted, 1 of them fused",
     ]
     assert_same(original, converted)

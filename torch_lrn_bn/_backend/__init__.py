@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torch import fx
 
 from .. import _compat
-from .._backend_report import record
+from .._backend_report import Finding, record
 from .._memory.block import Notice
 from .._ops.dispatch import ops
 from .checkpoints import checkpoints_in, eager_checkpoint
@@ -26,17 +26,19 @@ class _Rewrite:
 
     def __init__(self, module: fx.GraphModule, for_inductor: bool, is_body: bool = False) -> None:
         self._module, self._stock = module, copy.deepcopy(module.graph)
+        self.findings: list[Finding] = []
         twins = dict(zip(module.graph.nodes, self._stock.nodes, strict=True))
         for node, body in checkpoints_in(module):
             take_out_marks(body.graph)
             inner = _Rewrite(body, for_inductor, is_body=True)
+            self.findings += inner.findings
             twins[node].target = eager_checkpoint(body, inner.eager(), inner.only_read)
             if not for_inductor:
                 node.target = twins[node].target
         rewriter = Rewriter(module, for_inductor, runs_again=is_body and not for_inductor)
         inputs = module.graph.find_nodes(op="placeholder")
         self.only_read: list[bool] = [rewriter.accesses.is_only_read(node) for node in inputs]
-        record(rewriter.run())
+        self.findings += rewriter.run()
         self._accesses = rewriter.accesses
         self._apart = rewriter.accesses.assumed_apart()
         module.recompile()
@@ -72,7 +74,8 @@ def without_codegen(
             'For Inductor\'s modes and options, use backend="torch_lrn_bn_inductor".'
         )
     is_marked = take_out_marks(module.graph)
-    graph = _Rewrite(module, for_inductor=False).eager_or_saving()
+    rewrite = _Rewrite(module, for_inductor=False)
+    graph = record(rewrite.findings, module, rewrite.eager_or_saving())
     if not (saves_memory or is_marked):
         return graph
     notice = Notice()
@@ -99,4 +102,5 @@ def with_inductor(
     _compat.let_inductor_choose_layouts(
         [getattr(ops, name).default for name in _compat.native_op_names()]
     )
-    return rewrite.checked(_compat.compile_with_inductor(module, example_inputs, mode, options))
+    graph = rewrite.checked(_compat.compile_with_inductor(module, example_inputs, mode, options))
+    return record(rewrite.findings, module, graph)

@@ -10,16 +10,19 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
+from .._backend_report import NO_KERNEL_FOR_KIND
 from .._cuda_library import has_cuda_kernels
 from .._kinds import BY_FUNCTION, Kind
 from .._ops.batch_norm import BatchNorm
 from .._ops.in_graph import from_plain_tuples, run_in_graph
 from .._ops.norm.kind import NormCall
 from .._ops.norm.tail import NO_TAIL
-from .._patterns import function_of, step_of
+from .._patterns import function_of, is_torchs, step_of
+from .effects import name_of_call
 from .values import are_equal, is_finite, tensor_of, value_of
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_OTHER_NORMS = ("layer_norm", "rms_norm")
 _PRODUCTS = (operator.mul, torch.mul, Tensor.mul)
 
 
@@ -50,6 +53,10 @@ def find_norm(node: fx.Node) -> Norm | str | None:
         return Norm(from_plain_tuples(*node.args)) if is_ordinary else missing_kernel(None)
     if (kind := BY_FUNCTION.get(node.target)) and kind.norm_of:
         return _torchs(node, kind)
+    if is_torchs(node) and (name := name_of_call(node)) in _OTHER_NORMS:
+        return f"{NO_KERNEL_FOR_KIND}, {name}"
+    if node.target in (torch.batch_norm, torch.group_norm, torch.instance_norm):
+        return "only the calls of torch.nn.functional are rewritten"
     step = step_of(node)
     return _frozen(node) if step is not None and step.name == "add" else None
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from .._activations import ACTIVATIONS, NO_ACTIVATION
-from .._backend_report import name_of
+from .._backend_report import LEFT_TO_INDUCTOR, Finding, origin_of
 from .._compat import checkpoint_context
 from .._layouts import has_torchs_layout, plainly_contiguous
 from .._ops.dispatch import ops
@@ -44,7 +44,8 @@ from .values import (
     value_of,
 )
 
-_LEFT_TO_INDUCTOR = "Inductor can fold it into its neighbours"
+_OWN_OPS = (ops.lrn.default, ops.fused_batch_norm.default, ops.fused_group_norm.default)
+_Outcome = tuple[bool, str | None, str | None]  # whether it runs on the kernels, fused, reason
 
 
 class Rewriter:
@@ -56,22 +57,24 @@ class Rewriter:
         self.accesses = Accesses(self.graph, state_of)
         self.unseen_layouts = with_unseen_layout(self.graph)
 
-    def run(self) -> list[LayerReport]:
-        reports = []
+    def run(self) -> list[Finding]:
+        findings = []
         for node in self.graph.nodes:
-            name = name_of(node)
-            if node.meta.get("rewritten"):
-                continue
-            if node.target is F.local_response_norm:
-                reason = self._replace_lrn(node)
-                reports.append(LayerReport(name, reason is None, None, reason))
-            elif node.target is ops.lrn.default:
-                reports.append(LayerReport(name, True, None, None))
-            elif isinstance(norm := find_norm(node), str):
-                reports.append(LayerReport(name, False, None, norm))
-            elif norm is not None:
-                reports.append(LayerReport(name, *self._replace_norm(node, norm)))
-        return reports
+            name, layer_class = origin_of(node)
+            if not node.meta.get("rewritten") and (outcome := self._rewrite(node)):
+                findings.append(Finding(LayerReport(name, *outcome), layer_class))
+        return findings
+
+    def _rewrite(self, node: fx.Node) -> _Outcome | None:
+        """None for a node that is no norm."""
+        if node.target is F.local_response_norm:
+            reason = self._replace_lrn(node)
+            return reason is None, None, reason
+        if node.target in _OWN_OPS:
+            return True, None, None
+        if isinstance(norm := find_norm(node), str):
+            return False, None, norm
+        return None if norm is None else self._replace_norm(node, norm)
 
     def _add_node(self, function: Callable[..., Any], *args: Any) -> Any:
         node = self.graph.call_function(function, args)
@@ -107,15 +110,14 @@ class Rewriter:
         self._replace([node], new)
         return None
 
-    def _replace_norm(self, node: fx.Node, norm: Norm) -> tuple[bool, str | None, str | None]:
-        """Returns whether it runs on the kernels, with what it is fused, and else why not."""
+    def _replace_norm(self, node: fx.Node, norm: Norm) -> _Outcome:
         call = norm.call
         if call.tail.activation != NO_ACTIVATION:
             add = "" if call.tail.side_input is None else "add + "
             name = ACTIVATIONS[call.tail.activation].name if call.tail.slopes is None else "prelu"
             return True, f"{add}{name}", None
         if self.for_inductor and not call.norm.of_input and node.target is not run_in_graph:
-            return False, None, _LEFT_TO_INDUCTOR
+            return False, None, LEFT_TO_INDUCTOR
         keeps_statistics = node.target is F.batch_norm and value_of(node).requires_grad
         read = call.norm.tracking[:2] if keeps_statistics and not call.norm.of_input else ()
         if not all(map(self.accesses.is_only_read, read)):
@@ -135,6 +137,8 @@ class Rewriter:
         # The statistics move only as far as they must, which is to the add.
         with self.graph.inserting_before(chain.add or node):
             new = self._add_node(run_in_graph, *as_plain_tuples(self._fused_call(norm, chain)))
+        if [user.op for user in chain.users] == ["output"]:
+            chain.reason = "its output leaves the graph, so nothing after it is seen"
         self._replace([first, *chain.nodes] if norm.product else chain.nodes, new)
         return True, str(chain) or None, None if chain.activation else chain.reason
 

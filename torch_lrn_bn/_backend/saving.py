@@ -1,17 +1,17 @@
 """A second form of a graph, for `save_memory`, in which the cheap ops offer recipes too."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from .. import _compat
 from .._memory.block import IN_GRAPH, Block, Notice, is_saving, open_blocks
 from .._memory.in_dynamo import save_memory_here
 from .._memory.offers import CheapOp, Held
 from .._patterns import function_of
+from .._running import running_modules
 from .accesses import Accesses
 from .effects import Effect, effect_of, name_of_call, names
 from .overlap import Graph
@@ -73,12 +73,7 @@ def _named(op: CheapOp) -> Callable[..., Any]:
 
 
 def _is_in_outermost_module() -> bool:
-    frame: Any = sys._getframe()
-    depth = 0
-    while frame := frame.f_back:
-        if frame.f_code is nn.Module.__call__.__code__:
-            depth += not hasattr(frame.f_locals["self"], "_orig_mod")
-    return depth <= 1
+    return sum(_compat.uncompiled(module) is module for module in running_modules()) <= 1
 
 
 def always_saving(module: fx.GraphModule, graph: Graph, notice: Notice, is_marked: bool) -> Graph:

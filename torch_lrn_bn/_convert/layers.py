@@ -3,7 +3,6 @@
 A drop-in changes class in place, which keeps its parameters, hooks, mode and every reference to it.
 """
 
-import re
 import warnings
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from .. import _compat, nn
 from .._distributed._torch_exceptions import exempt
-from .._kinds import DROP_INS, KINDS
+from .._kinds import DROP_INS, has_kernel, no_kernel_for
 from ..nn._batch_norm_base import BatchNormBase
 from ..nn._fused import FusedLayer
 from ..nn._handled import Handled, handled_class
@@ -32,27 +31,6 @@ def check_is_module(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
 
 
-def _final_class(module: torch_nn.Module) -> type:
-    return getattr(module, "cls_to_become", None) or type(module)  # for lazy layers
-
-
-def is_batch_norm(module: torch_nn.Module) -> bool:
-    return issubclass(_final_class(module), (_compat.BatchNorm, BatchNormBase))
-
-
-def _has_kernel(module: torch_nn.Module) -> bool:
-    return issubclass(_final_class(module), (NormLayer, nn.LRN, *(kind.base for kind in KINDS)))
-
-
-def is_normalization(module: torch_nn.Module) -> bool:
-    """Of any kind and library, and so by name. A block named after its norm has weights within."""
-    if _has_kernel(module) or handled_class(module):
-        return True
-    names = (cls.__name__ for cls in type(module).__mro__ if "nn.utils" not in cls.__module__)
-    is_block = not is_parametrized(module) and any(c.state_dict() for c in module.children())
-    return any(re.search("Norm(?!al)|Normalization|LRN", name) for name in names) and not is_block
-
-
 def is_ours(module: torch_nn.Module) -> bool:
     return isinstance(module, _OURS)
 
@@ -63,9 +41,8 @@ def obstacle(layer: torch_nn.Module) -> str | None:
         return "its window is not LRN's: it never drops channel 0"
     if isinstance(layer, Handled) or handled_class(layer):
         return None
-    if not _has_kernel(layer):
-        *others, last = (kind.name for kind in KINDS)
-        return f"{type(layer).__name__} is no {', '.join(others)} or {last} that a handler knows"
+    if not has_kernel(layer):
+        return f"{no_kernel_for(layer)} that a handler knows"
     if isinstance(layer, LazyModuleMixin):
         return "it is lazy, and has yet to see an input"
     if not is_builtin(layer):

@@ -40,6 +40,7 @@ class Plan:
 
     def __init__(self, training: int | None, inference: int | None) -> None:
         self.sizes = {"training": training, "inference": inference}
+        self.last_input_was_small = False
         self.tried: set[object] = set()  # the callers that have left it open
         self.set_sites((), is_open=True)
 
@@ -55,7 +56,15 @@ class Plan:
         return default if (size := self.sizes[mode]) is None else size
 
     def run(self, layer: NormLayer, call: NormCall) -> Tensor:
-        if _is_worth_waiting(self, call) and _may_wait(layer, self, call):
+        x, _, _, norm, tail = call
+        # A tracer's size is no int, and to compare it would fix it.
+        is_known = isinstance(x, Tensor) and type(x.numel()) is int
+        if not is_known or tail.side_input is not None or tail.activation:
+            return run(call)
+        is_training = records_gradient(call) or (norm.of_input and norm.groups is None)
+        fewest = self.fewest_in_training if is_training else self.fewest_in_inference
+        self.last_input_was_small = is_small = x.numel() < fewest
+        if not is_small and _may_wait(layer, self, call):
             return wait_for_activation(call, layer._original_keeps_input)
         return run(call)
 
@@ -94,15 +103,6 @@ def _finish_plans_in(model: nn.Module, is_running: bool = True) -> None:
             plan.is_put_off = found.is_partial
     if found.is_partial:
         _compat.before_next_call(model, lambda: _finish_plans_in(model, is_running=False))
-
-
-def _is_worth_waiting(plan: Plan, call: NormCall) -> bool:
-    if not isinstance(call.x, Tensor) or call.tail.side_input is not None or call.tail.activation:
-        return False
-    if type(elements := call.x.numel()) is not int:  # a tracer's, and to compare it would fix it
-        return False
-    is_training = call.norm.of_input or records_gradient(call)
-    return elements >= (plan.fewest_in_training if is_training else plan.fewest_in_inference)
 
 
 def _finish_open_plans(layer: NormLayer, plan: Plan) -> None:

@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from .._kinds import is_normalization
 from .._report import ConversionReport, LayerReport  # earlier pickles of reports name them here
 from ..nn._handled import Handled
 from ..nn._norm import NormLayer
@@ -28,7 +29,7 @@ def conversion_report(model: nn.Module) -> ConversionReport:
         tuple(
             _describe(name, layer, analysis)
             for name, layer in model.named_modules()
-            if layers.is_normalization(layer)
+            if is_normalization(layer)
         )
     )
 
@@ -52,6 +53,8 @@ def _describe(name: str, layer: nn.Module, analysis: Analysis) -> LayerReport:
             reason = obstacle
         else:
             patterns.add(pattern)
-    return LayerReport(
-        name, True, " or ".join(sorted(patterns)) or None, None if patterns else reason
-    )
+    if not patterns:
+        return LayerReport(name, True, None, reason)
+    is_skipped = layer._plan is not None and layer._plan.last_input_was_small
+    caveat = "its last input was under min_elements" if is_skipped else None
+    return LayerReport(name, True, " or ".join(sorted(patterns)), caveat)

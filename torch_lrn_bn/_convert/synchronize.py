@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 
+from .._kinds import is_batch_norm
 from ..nn import SyncBatchNorm
 from ..nn._handled import handled_class
 from . import layers
@@ -38,7 +39,7 @@ def convert_sync_batchnorm(model: _Model, process_group: Any = None) -> _Model:
         `model`.
     """
     for name, layer in model.named_modules():
-        if not layers.is_batch_norm(layer):
+        if not is_batch_norm(layer):
             continue
         if not isinstance(layer, SyncBatchNorm):
             cls = handled_class(layer, synchronized=True)

@@ -161,7 +161,13 @@ def save_memory() -> Iterator[SavedMemory]:
         mark_graph()
         yield IN_GRAPH
         return
-    block, is_complete = _new_block(), False
+    with saving_block() as saved:
+        yield saved
+
+
+@contextlib.contextmanager
+def saving_block(notice: Notice | None = None) -> Iterator[SavedMemory]:
+    block, is_complete = _new_block(notice), False
     try:
         yield block.saved
         is_complete = True
@@ -170,7 +176,7 @@ def save_memory() -> Iterator[SavedMemory]:
 
 
 @_compat.never_a_compiled_frame
-def _new_block() -> Block:
-    block = Block()
+def _new_block(notice: Notice | None) -> Block:
+    block = Block(notice)
     block.open()
     return block

@@ -87,6 +87,8 @@ class BatchNormBase(NormLayer, _compat.NormBase):
         if not torch.is_grad_enabled():
             if self.training or (plan is not None and elements >= plan.fewest_in_inference):
                 return None
+            if plan is not None:
+                plan.last_input_was_small = True
             norm = _new(BatchNorm, (self.eps, dim, False, UNTRACKED, None, None, None))
             return norm.output(x, weight, bias, tail, mean, variance)
         if not (
@@ -100,6 +102,8 @@ class BatchNormBase(NormLayer, _compat.NormBase):
             and self._peers() is None
         ):
             return None
+        if plan is not None:
+            plan.last_input_was_small = True
         tracking = (mean, variance, batches, self.momentum, True, self._biased_running_var, None)
         norm = _new(BatchNorm, (self.eps, dim, True, _new(Tracking, tracking), None, None, None))
         return record(x, weight, bias, side_input, slopes, (norm, tail))

@@ -17,6 +17,7 @@ class Runner(Protocol):
 
     fewest_in_training: float
     fewest_in_inference: float
+    last_input_was_small: bool
 
     def run(self, layer: "NormLayer", call: NormCall) -> Tensor: ...
 
