@@ -6,6 +6,7 @@ in PyTorch models and default to NCHW.
 
 from . import _cuda_library, _memory_access, nn  # noqa: F401  (the first two set up kernels)
 from ._backend_report import backend_report
+from ._compare import Comparison, ComparisonRow, compare
 from ._convert import conversion_report, convert, revert
 from ._convert.synchronize import convert_sync_batchnorm
 from ._functional import (
@@ -27,11 +28,12 @@ from ._ops.group_norm import FusedGroupNormFunction
 from ._ops.lrn import LRNFunction
 from ._ops.relu import ReluFunction
 from ._report import ConversionReport, LayerReport
+from ._version import __version__ as __version__
 from .nn._handled import Handler, register_handler
 
-__version__ = "0.1.0"
-
 __all__ = [
+    "Comparison",
+    "ComparisonRow",
     "ConversionReport",
     "FusedBatchNormFunction",
     "FusedBatchNormGradResult",
@@ -44,6 +46,7 @@ __all__ = [
     "SaveMemoryHook",
     "SavedMemory",
     "backend_report",
+    "compare",
     "conversion_report",
     "convert",
     "convert_sync_batchnorm",
@@ -67,4 +70,5 @@ __all__ = [
 # Pickles record a class's module, and the private ones may be renamed.
 FusedBatchNormResult.__module__ = FusedBatchNormGradResult.__module__ = __name__
 ConversionReport.__module__ = LayerReport.__module__ = __name__
+Comparison.__module__ = ComparisonRow.__module__ = __name__
 SavedMemory.__module__ = SaveMemoryHook.__module__ = __name__

@@ -1,46 +1,27 @@
-"""`python -m torch_lrn_bn` prints what a bug report needs."""
+"""With no arguments, prints what a bug report needs."""
 
-import platform
-from pathlib import Path
+import argparse
+import os
 
-import torch
-
-from . import __version__, _memory_access, get_instruction_set, instruction_sets
-from ._cuda_library import cuda_status
-from ._functional import relu
-
-
-def _gpus() -> str:
-    names = [
-        "{} (sm_{}{})".format(torch.cuda.get_device_name(i), *torch.cuda.get_device_capability(i))
-        for i in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
-    ]
-    return ", ".join(names) or "none visible"
-
-
-def _way_to_memory(dtype: torch.dtype) -> str:
-    relu(torch.zeros(1 << 23, dtype=dtype))  # a large call, at which the kernels choose
-    how = "measured" if _memory_access.is_measured(dtype) else "the default: too noisy to measure"
-    if _memory_access.SETTING:
-        how = "set by TORCH_LRN_BN_PREFETCH"
-    return f"{_memory_access.current(dtype)} ({how})"
+from ._compare import command
+from ._machine import describe_machine
 
 
 def _main() -> None:
-    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
-    facts = {
-        "torch_lrn_bn": f"{__version__} in {Path(__file__).parent}",
-        "torch": f"{torch.__version__} ({build})",
-        "Python": f"{platform.python_version()} on {platform.platform()}",
-        "Instruction set": f"{get_instruction_set()} (can run {', '.join(instruction_sets())})",
-        "Threads": torch.get_num_threads(),
-        "Memory access": _way_to_memory(torch.float32),
-        "With 16 bits": _way_to_memory(torch.bfloat16),
-        "CUDA kernels": cuda_status(),
-        "GPUs": _gpus(),
-    }
-    for name, value in facts.items():
-        print(f"{name + ':':<17}{value}")
+    parser = argparse.ArgumentParser(prog="python -m torch_lrn_bn", description=__doc__)
+    commands = parser.add_subparsers(dest="command")
+    command.add_arguments(
+        commands.add_parser("compare", help=command.SUMMARY, description=command.SUMMARY)
+    )
+    arguments = parser.parse_args()
+    if arguments.command is None:
+        print(describe_machine())
+        return
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which finds the peaks, is chatty
+    try:
+        print(command.run(arguments))
+    except command.BadArgument as error:
+        parser.exit(2, f"error: {error}\n")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,187 @@
+"""`compare` and its command. Speed is not asserted: made-up times test what is made of it."""
+
+import copy
+import dataclasses
+import random
+import runpy
+import sys
+
+import numpy as np
+import pytest
+import torch
+from peaks import peak_bytes
+from torch import nn
+
+import torch_lrn_bn as tlb
+from torch_lrn_bn._compare.timing import speed_and_spread
+
+NAMES = ["stock", "convert", "convert + save_memory", "backend", "backend + save_memory"]
+
+
+@pytest.fixture(autouse=True)
+def _few_rounds(monkeypatch):
+    monkeypatch.setattr("torch_lrn_bn._compare.timing._MOST_ROUNDS", 2)
+
+
+class Network(nn.Sequential):
+    def __init__(self, *more):
+        norms = nn.BatchNorm2d(8), nn.GroupNorm(2, 8), nn.InstanceNorm2d(8)
+        blocks = [layer for norm in norms for layer in (nn.Conv2d(8, 8, 1), norm, nn.SiLU())]
+        super().__init__(*blocks, nn.Dropout(0.3), *more, nn.Conv2d(8, 2, 1))
+
+    def forward(self, x):
+        return super().forward(x)
+
+
+def images():
+    return torch.randn(4, 8, 64, 64)
+
+
+def test_a_training_step(capsys):
+    model, x = Network(nn.LocalResponseNorm(3)), images()
+    result = tlb.compare(model, (x,))
+    assert list(result.rows) == NAMES and not result.notes
+    assert [row.covered for row in result.rows.values()] == [0, 1, 1, 1, 1]
+    assert all(0 < row.error < 1e-5 and row.first_call > 0 for row in result.rows.values())
+    assert result.rows["stock"].speed == result.rows["stock"].peak == 1
+    by_hand = peak_bytes(lambda: model(x).sum().backward())
+    assert result.rows["stock"].peak_bytes == pytest.approx(by_hand, rel=0.05)
+    assert result.rows["backend + save_memory"].peak < result.rows["backend"].peak < 1
+    assert str(result).startswith("torch_lrn_bn:") and "save_memory" in str(result).splitlines()[-1]
+    assert "backend: first call" in capsys.readouterr().err
+
+
+def test_it_leaves_everything_as_it_was():
+    torch.compiler.reset()
+    model, x, graphs = Network(), images().requires_grad_(), []
+    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    compiled(x).sum().backward()
+    tlb.backend_report(clear=True)
+
+    def state():
+        gradients = [x.grad, *(p.grad for p in model.parameters())]
+        numbers = (torch.get_rng_state(), random.getstate()[1], np.random.get_state()[1].tolist())
+        return copy.deepcopy((model.state_dict(), x.detach(), gradients, numbers))
+
+    before, layers = state(), [type(layer) for layer in model]
+    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
+        assert not any(row.failure for row in tlb.compare(compiled, (x,)).rows.values())
+        torch.testing.assert_close(state(), before, rtol=0, atol=0)
+        compiled(x)
+        assert len(graphs) == 1 and [type(layer) for layer in model] == layers
+        compiled.eval()(x)  # there is still room for it
+    assert len(graphs) == 2 and not tlb.backend_report().layers
+
+
+@dataclasses.dataclass
+class Output:
+    scores: torch.Tensor
+    labels: torch.Tensor
+
+
+class Detector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = Network()
+
+    def forward(self, images, *, scale):
+        images.append(images.pop().mul_(scale))
+        scores = self.body(torch.stack(images))
+        return {"all": [Output(scores + torch.randn_like(scores), scores.argmax(1))]}
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_lists_keywords_and_objects(training):
+    inputs = list(images())
+    before = copy.deepcopy(inputs)
+    result = tlb.compare(Detector().train(training), (inputs,), {"scale": 2.0}, progress=False)
+    assert list(result.rows) == [name for name in NAMES if training or "save" not in name]
+    assert all(row.error < 1e-5 for row in result.rows.values()) and not result.notes
+    torch.testing.assert_close(inputs, before)
+
+
+class OwnForward(nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x)
+
+
+def test_covered_counts_elements_and_a_converted_model_is_held_against_its_original():
+    model = tlb.convert(Network(nn.MaxPool2d(2), OwnForward(8)), save_memory=True)
+    rows = tlb.compare(model, (images(),), loss=lambda y: y.square().mean()).rows
+    assert [rows[name].covered for name in ("stock", "convert", "backend")] == [0, 3 / 3.25, 1]
+
+
+def test_a_route_that_raises_and_a_model_that_refuses_float64(monkeypatch):
+    monkeypatch.setattr("torch_lrn_bn._compare.routes.convert", lambda model: 1 / 0)
+    result = tlb.compare(
+        Network(nn.Identity()), (images(),), loss=lambda y: y.view(-1) @ torch.ones(y.numel())
+    )
+    assert "ZeroDivisionError" in result.rows["convert"].failure
+    assert result.rows["convert + save_memory"].speed is None and result.rows["backend"].speed
+    assert "against stock" in result.notes[0] and "failed: ZeroDiv" in str(result)
+
+
+def test_a_model_without_norms_and_a_budget_that_is_too_small():
+    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.ReLU())
+    result = tlb.compare(model, (images(),))
+    assert result.fastest is result.leanest is None and "converted nothing" in str(result)
+    rows = tlb.compare(model, (images(),), seconds=1e-3).rows
+    assert rows["stock"].speed == 1 and "time budget" in rows["backend"].failure
+
+
+def made_up(**ratios):
+    rows = {"stock": tlb.ComparisonRow(1, (1, 1), 1, 0, 0, 1e-6, times=(1.0,) * 9)}
+    for name, speeds in ratios.items():
+        times = tuple(1 / speed for speed in speeds)
+        speed, spread = speed_and_spread([1.0] * len(times), times)
+        rows[name] = tlb.ComparisonRow(speed, spread, 1, 0, 1, 1e-6, times=times, code=name)
+    return tlb.Comparison(rows)
+
+
+def test_noise_is_no_gain():
+    noisy, steady = [0.9, 0.95, 1.1, 1.2, 1.2, 1.2, 1.3, 1.3, 1.4], [1.1, 1.12, 1.14] * 3
+    assert str(made_up(convert=noisy)).endswith("None of the routes helps this model here.")
+    assert made_up(convert=noisy, backend=steady).fastest == "backend"
+    assert made_up(convert=steady, backend=[1.11, 1.13, 1.15] * 3).fastest == "convert"
+    assert made_up(convert=[1.5] * 4).fastest is None
+    rng = random.Random(0)
+    draws = ([rng.lognormvariate(0, 0.1) for _ in range(12)] for _ in range(400))
+    assert sum(made_up(convert=speeds).fastest is not None for speeds in draws) <= 16
+
+
+def command(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["torch_lrn_bn", *arguments])
+    monkeypatch.setenv("KINETO_LOG_LEVEL", "6")
+    runpy.run_module("torch_lrn_bn", run_name="__main__")
+
+
+def test_the_command(monkeypatch, capsys):
+    command(monkeypatch)
+    head = capsys.readouterr().out
+    options = ("--input", "2,8,9,9", "--eval", "--channels-last", "--autocast", "bfloat16")
+    command(monkeypatch, "compare", f"{__name__}:Network", *options)
+    table = capsys.readouterr().out
+    assert [line[:16] for line in table.splitlines()[:9]] == [
+        line[:16] for line in head.splitlines()
+    ]
+    assert "Inference of Network on 2x8x9x9" in table and "failed" not in table
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("no_such_module:model --input 2,8", "cannot find"),
+        ("torch.nn:Nothing --input 2,8", "cannot find"),
+        ("torch.nn:Linear --input 2,8", "with no arguments"),
+        ("builtins:dict --input 2,8", "no torch.nn.Module"),
+        (f"{__name__}:Network --input 2,eight", "positive sizes"),
+        (f"{__name__}:Network --input 2,3,9,9", "does not take --input 2,3,9,9"),
+        (f"{__name__}:Network --input 2,8,9,9 --device cuda:99", "cannot use the device"),
+        (f"{__name__}:Network --input 2,8,9,9 --device gpu", "cannot use the device"),
+    ],
+)
+def test_a_bad_argument_gets_one_line(monkeypatch, capsys, arguments, message):
+    with pytest.raises(SystemExit, match="2"):
+        command(monkeypatch, "compare", *arguments.split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

@@ -1,0 +1,94 @@
+"""A step's peak memory, and how many elements went through norms, by torch's profiler."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..nn._handled import Handled, handled_class
+from .internals import allocations
+from .steps import FORWARD, Step
+
+_OUR_OPS = (
+    "lrn",
+    "fused_batch_norm",
+    "_fused_batch_norm_layer",
+    "_fused_batch_norm_output",
+    "fused_group_norm",
+)
+_OURS = {f"torch_lrn_bn::{name}" for name in _OUR_OPS}
+_TORCHS = {f"aten::{kind}_norm" for kind in ("batch", "group", "instance")}
+
+
+class Profile(NamedTuple):
+    peak: int  # the most bytes that the step holds at once, beyond what it was given
+    on_our_kernels: int  # elements, as is the next
+    on_torchs: int
+
+
+def _peak(changes: Sequence[tuple[int, int]]) -> int:
+    alive: dict[int, int] = {}
+    now = peak = 0
+    for address, size in changes:
+        if size > 0:
+            alive[address] = size
+        now += size if size > 0 else -alive.pop(address, 0)
+        peak = max(peak, now)
+    return peak
+
+
+def profile_of(step: Step) -> Profile:
+    step.prepare()
+    try:
+        with torch.autograd.profiler.profile(profile_memory=True, record_shapes=True) as profile:
+            step.run()
+    finally:
+        step.finish()
+    events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
+    forward_ends = next(event.end_ns() for event in events if event.name() == FORWARD)
+    ours = torchs = busy_until = 0
+    for event in events:
+        is_norm = event.name() in _OURS or event.name() in _TORCHS
+        if is_norm and busy_until <= event.start_ns() < forward_ends:  # and not within another
+            busy_until, elements = event.end_ns(), prod(event.shapes()[0])
+            ours += elements * (event.name() in _OURS)
+            torchs += elements * (event.name() in _TORCHS)
+    return Profile(_peak(allocations(profile, step.task.device)), ours, torchs)
+
+
+class CountsComposedNorms(TorchFunctionMode):
+    """The elements of torch's LRN and of frozen batch norms, which have no op in a profile."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.elements = 0
+        self._frozen = [layer for layer in model.modules() if _is_frozen_elsewhere(layer)]
+
+    def _count(self, layer: nn.Module, args: object, output: Tensor) -> None:
+        self.elements += output.numel()
+
+    def __enter__(self) -> "CountsComposedNorms":
+        self._hooks = [layer.register_forward_hook(self._count) for layer in self._frozen]
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        super().__exit__(*error)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is F.local_response_norm:
+            self.elements += result.numel()
+        return result
+
+
+def _is_frozen_elsewhere(layer: nn.Module) -> bool:
+    cls = None if isinstance(layer, Handled) else handled_class(layer)
+    return cls is not None and cls._handler.frozen
