@@ -8,6 +8,7 @@ used. Subclasses of torch's layers also override documented private methods.
 import functools
 import pkgutil
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -76,6 +77,7 @@ set_forward_grad_enabled = _required("torch.autograd.forward_ad:_set_fwd_grad_en
 _transforms_are_active = _required("torch._C:_are_functorch_transforms_active")
 _graph_task_id = _required("torch._C:_current_graph_task_id")
 _keeps_graph = _required("torch._C._autograd:_get_current_graph_task_keep_graph")
+hooks_are_enabled = _required("torch._C._autograd:_saved_tensors_hooks_is_enabled")
 _TOP_HOOKS = "torch._C._autograd:_top_saved_tensors_default_hooks"
 _top_hooks = _for_fusion(_TOP_HOOKS)
 
@@ -175,6 +177,23 @@ def is_only_finding_examples() -> bool:
 def ends_its_frame(module: fx.GraphModule) -> bool:
     """Of Dynamo's graph: whether it ends at a return, rather than at a graph break."""
     return not getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
+
+
+def depth_in_compiled_call() -> int:
+    """How many functions, other than torch's and ours, are running within the compiled one."""
+    depth = 0
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        name, package = frame.f_code.co_name, frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("torch", "torch_lrn_bn"):
+            depth += not name.startswith("torch_dynamo_resume_in")
+        elif name == "compile_wrapper":
+            break
+    return depth
+
+
+def disables_hooks(node: fx.Node) -> bool:
+    """As `torch.func.grad` does."""
+    return getattr(node.target, "__name__", None) == "_saved_tensors_hooks_disable"
 
 
 def place_of_compiled_function() -> tuple[str, int]:

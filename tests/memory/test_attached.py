@@ -1,8 +1,10 @@
 """save_memory on a model or in compiled code, its count and its warning."""
 
 import copy
+import gc
 import pickle
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -271,3 +273,53 @@ def test_the_backend_computes_cheap_ops_again(name, autocast):
     gradient = torch.autograd.grad(expected, x)
     for retains in True, False:
         assert torch.equal(*gradient, *torch.autograd.grad(loss, x, retain_graph=retains))
+
+
+def test_a_parameter_whose_data_is_replaced_before_backward():
+    def gradient(model):
+        x = torch.linspace(-1, 1, BYTES // 4).view(SHAPE).requires_grad_()
+        y = model(x)
+        model[-1].weight.data = model[-1].weight.data * 2
+        return torch.autograd.grad(y.sum(), x)[0]
+
+    model = converted()
+    saving = converted(copy.deepcopy(model), save_memory=True)
+    assert torch.equal(gradient(saving), gradient(model))
+
+
+def test_an_output_is_freed_without_the_cycle_collector():
+    model = converted(nn.Sequential(converted(save_memory=True)), save_memory=True)
+    model(torch.randn(SHAPE))
+    gc.disable()
+    try:
+        output = weakref.ref(model(torch.randn(SHAPE)))
+        assert output() is None
+    finally:
+        gc.enable()
+
+
+def test_a_graph_break_in_a_helper_does_not_end_the_pass():
+    def helper(x):
+        torch._dynamo.graph_break()
+        return x.sin()
+
+    class Broken(Network):
+        def forward(self, x):
+            return super().forward(helper(x))
+
+    assert_saves(torch.compile(Broken(), **SAVING), torch.randn(SHAPE, requires_grad=True))
+
+
+def test_a_transform_in_a_compiled_function():
+    gradient = torch.compile(lambda x: torch.func.grad(lambda t: t.sin().sum())(x), **SAVING)
+    x = torch.randn(3)
+    with pytest.warns(UserWarning, match="torch.func transform"):
+        torch.testing.assert_close(gradient(x), x.cos())
+    assert_saves(converted(save_memory=True))
+
+
+def test_torchscript():
+    model, x = converted(nn.Sequential(*Network()), save_memory=True), torch.randn(SHAPE)
+    torch.testing.assert_close(torch.jit.trace(model, x)(x), model(x))
+    with pytest.raises(AttributeError, match="save_memory=False"):
+        torch.jit.script(model)

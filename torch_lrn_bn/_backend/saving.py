@@ -7,18 +7,22 @@ from typing import Any
 from torch import Tensor, fx
 
 from .. import _compat
-from .._memory.block import IN_GRAPH, Block, Notice, is_saving, open_blocks
+from .._memory.block import IN_A_TRANSFORM, IN_GRAPH, Block, Notice, is_saving, open_blocks
 from .._memory.in_dynamo import save_memory_here
 from .._memory.offers import CheapOp, Held
 from .._patterns import function_of
 from .._running import running_modules
 from .accesses import Accesses
-from .effects import Effect, effect_of, name_of_call, names
+from .effects import VIEWS, Effect, effect_of, name_of_call, names
 from .overlap import Graph
 from .values import tensor_of, value_of
 
-_POOLS = names("max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d")
-_CHEAP = _POOLS | names("cat interpolate pixel_shuffle pad masked_fill where mul add")
+_CHEAP = names(
+    "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d "
+    "cat interpolate pixel_shuffle pad masked_fill where mul add"
+)
+_PASS_ON = VIEWS | names("cat pixel_shuffle masked_fill where add")  # or their recipes do
+_SAVE_NOTHING = names("stack concat sum mean roll flip clone sub neg size output")
 
 
 def take_out_marks(graph: fx.Graph) -> bool:
@@ -29,7 +33,16 @@ def take_out_marks(graph: fx.Graph) -> bool:
     return bool(marks)
 
 
-def _cheap_op(node: fx.Node, accesses: Accesses) -> CheapOp | None:
+def _possibly_saved(graph: fx.Graph) -> set[fx.Node]:
+    saved: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        name = name_of_call(node)
+        if name not in _SAVE_NOTHING and (name not in _PASS_ON or node in saved):
+            saved.update(node.all_input_nodes)
+    return saved
+
+
+def _cheap_op(node: fx.Node, accesses: Accesses, may_be_saved: bool) -> CheapOp | None:
     name, function = name_of_call(node), function_of(node)
     if name not in _CHEAP or function is None or tensor_of(node) is None:
         return None
@@ -38,12 +51,14 @@ def _cheap_op(node: fx.Node, accesses: Accesses) -> CheapOp | None:
     operands: list[fx.Node] = []
     fx.map_arg((node.args, node.kwargs), lambda operand: operands.append(operand))
     tensors = [operand for operand in operands if isinstance(value_of(operand), Tensor)]
-    return CheapOp(function, [accesses.stays_unchanged(t, node) for t in tensors], name in _POOLS)
+    stays_unchanged = [accesses.stays_unchanged(tensor, node) for tensor in tensors]
+    return CheapOp(name, function, stays_unchanged, may_be_saved)
 
 
 def with_cheap_recipes(module: fx.GraphModule, accesses: Accesses, plain: Graph) -> Graph:
     """Runs `plain`, or inside `save_memory` that second form."""
-    cheap = {node: op for node in module.graph.nodes if (op := _cheap_op(node, accesses))}
+    saved, nodes = _possibly_saved(module.graph), module.graph.nodes
+    cheap = {node: op for node in nodes if (op := _cheap_op(node, accesses, node in saved))}
     if not cheap:
         return plain
 
@@ -72,20 +87,22 @@ def _named(op: CheapOp) -> Callable[..., Any]:
     return cheap_op
 
 
-def _is_in_outermost_module() -> bool:
-    return sum(_compat.uncompiled(module) is module for module in running_modules()) <= 1
+def _is_in_outermost_call() -> bool:
+    modules = sum(_compat.uncompiled(module) is module for module in running_modules())
+    return modules <= 1 and _compat.depth_in_compiled_call() <= 1
 
 
 def always_saving(module: fx.GraphModule, graph: Graph, notice: Notice, is_marked: bool) -> Graph:
     ends_its_frame = _compat.ends_its_frame(module)
+    obstacle = IN_A_TRANSFORM if any(map(_compat.disables_hooks, module.graph.nodes)) else None
 
     def run(*inputs: object) -> object:
         block, is_complete = Block(notice, IN_GRAPH if is_marked else None), False
-        block.open()
+        block.open(obstacle)
         try:
             outputs, is_complete = graph(*inputs), True
         finally:
-            block.close(is_complete, ends_the_pass=ends_its_frame and _is_in_outermost_module())
+            block.close(is_complete, ends_the_pass=ends_its_frame and _is_in_outermost_call())
         return outputs
 
     return run

@@ -21,7 +21,7 @@ _calls = _Calls()
 
 def _close_interrupted_calls() -> None:
     """torch runs no hook after a KeyboardInterrupt."""
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = sys._getframe(1)  # its own would make a cycle
     frames = set()
     while frame is not None and _calls.running:
         frames.add(frame)
@@ -38,6 +38,13 @@ class SaveMemoryHook:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return SaveMemoryHook, ()
+
+    @property
+    def __name__(self) -> str:
+        """TorchScript asks for it, to compile the hook."""
+        raise AttributeError(
+            "TorchScript cannot hold save_memory. Call convert(model, save_memory=False) first."
+        )
 
     @_compat.never_a_compiled_frame
     def __call__(self, module: nn.Module, args: object, *output: object) -> None:

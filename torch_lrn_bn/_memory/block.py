@@ -16,6 +16,7 @@ from .hooks import Tally, hooks, state
 
 open_blocks: list[None] = []  # of all threads: a test that is quicker than `is_saving`
 _OTHER_HOOKS = "its norms run in a checkpoint, or under other hooks for saved tensors"
+IN_A_TRANSFORM = "it runs in a torch.func transform or in forward mode"
 _NO_NORM = (
     "no norm ran on this package's kernels outside Inductor. Use convert(model) or "
     'torch.compile(model, backend="torch_lrn_bn"), and see their reports'
@@ -82,7 +83,9 @@ def _obstacle() -> str | None:
     if missing := _compat.missing_for_saving_memory():
         return f"this torch has no {missing[0]}"
     if _compat.is_transformed():
-        return "it runs in a torch.func transform or in forward mode"
+        return IN_A_TRANSFORM
+    if _compat.is_jit_tracing() or not _compat.hooks_are_enabled():
+        return "hooks for saved tensors cannot be used here"
     return None if _compat.saved_tensor_hooks() in (None, hooks()) else _OTHER_HOOKS
 
 
@@ -93,8 +96,8 @@ class Block:
         self._notice, self.saved = notice, saved or SavedMemory()
 
     @_compat.never_a_compiled_frame
-    def open(self) -> None:
-        self._is_outermost, self._obstacle = not state.tallies, _obstacle()
+    def open(self, obstacle: str | None = None) -> None:
+        self._is_outermost, self._obstacle = not state.tallies, obstacle or _obstacle()
         self._hooks = None
         if self._obstacle is None and _compat.saved_tensor_hooks() is None:
             self._hooks = torch.autograd.graph.saved_tensors_hooks(*hooks())
@@ -121,7 +124,8 @@ class Block:
         if ends_the_pass:
             notice.forward_pass = Tally()
         records = torch.is_grad_enabled() if self._obstacle else self._tally.last is not None
-        if forward_pass.bytes or not records or _compat.is_in_backward() or _compat.is_exporting():
+        is_captured = _compat.is_exporting() or _compat.is_jit_tracing()
+        if forward_pass.bytes or not records or _compat.is_in_backward() or is_captured:
             return
         give = partial(
             notice.give, self._obstacle or self._tally.obstacle or _NO_NORM, forward_pass

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
 
 from .._compat import version_of
 from .saved import Kept, Recipe, Use, plain
@@ -83,7 +84,8 @@ def _source_for(tensor: Tensor) -> Kept | Use:
     if (use := use_of(memory)) is not None:
         count_as_saved(use.recipe)
         return use
-    state.kept_by_ops.add(kept := Kept(memory))
+    # A parameter's `data` may be another by backward, as under sharding and offloading.
+    state.kept_by_ops.add(kept := Kept(tensor if isinstance(tensor, Parameter) else memory))
     return kept
 
 

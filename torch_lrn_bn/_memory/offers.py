@@ -60,9 +60,10 @@ def tensors_in(arguments: object) -> list[Tensor]:
 class CheapOp:
     """A pure function of a graph, whose result may get a recipe."""
 
+    name: str
     function: Callable[..., Any]
     stays_unchanged: Sequence[bool]  # of each tensor that it is given: nothing can overwrite it
-    is_pooling: bool
+    may_be_saved: bool  # its result, by a later op
 
     def call(self, held: Held, *args: Any, **kwargs: Any) -> Any:
         packed: list[Packed] = []
@@ -89,9 +90,9 @@ class CheapOp:
             state.recipes[result.untyped_storage()] = weakref.ref(recipe)
             for each, tensor in own:
                 _redirect(each, tensor, recipe)
-        for each, tensor in own if self.is_pooling else ():
+        for each, tensor in own if self.name.startswith("max_pool") else ():
             if tensor.dtype == torch.int64 and tensor.shape == result.shape:
-                find = _computation(_indices_of(self.function), args, kwargs, result.device.type)
+                find = _computation(_indices_of(self.name), args, kwargs, result.device.type)
                 _redirect(each, tensor, self._recipe(tensor, find, operands, op_saves=True))
 
     def _recipe(
@@ -110,14 +111,16 @@ class CheapOp:
                 tensor = tensor if is_safe else tensor.detach().clone()
                 owned += 0 if tensor in state.kept_by_recipes else tensor.untyped_storage().nbytes()
             inputs.append(Kept(tensor))
+        # What it owns is alive beside the output, for a gain only if some op saves that.
+        most_owned = 3 * output.nbytes // 4 if self.may_be_saved else 0
         # The output's gradient will take as much as the transient ones, just after them.
-        is_worse = owned >= output.nbytes or transient > output.nbytes
+        is_worse = owned > most_owned or transient > output.nbytes
         if is_worse or sum(saved.work for saved in inputs) >= _MOST_WORK_FOR_A_CHEAP_OP:
             return None
         for saved in inputs:
             if isinstance(saved, Kept) and saved.tensor not in state.kept_by_recipes:
                 state.kept_by_recipes.add(saved)
-        return Recipe(output, compute, inputs, lets_go=True, is_slow=self.is_pooling)
+        return Recipe(output, compute, inputs, lets_go=True, is_slow="pool" in self.name)
 
 
 def _is_all_its_own(result: Tensor, operands: list[Tensor]) -> bool:
@@ -136,8 +139,9 @@ def _redirect(packed: Packed, tensor: Tensor, recipe: Recipe | None) -> None:
         count_as_saved(recipe)
 
 
-def _indices_of(max_pool: Callable[..., Any]) -> Callable[..., Tensor]:
-    return lambda *args, **kwargs: max_pool(*args, **kwargs | {"return_indices": True})[1]
+def _indices_of(max_pool: str) -> Callable[..., Tensor]:
+    with_indices = getattr(torch.nn.functional, f"{max_pool}_with_indices")
+    return lambda *args, **kwargs: with_indices(*args, **kwargs)[1]
 
 
 def _computation(

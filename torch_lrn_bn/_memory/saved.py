@@ -86,6 +86,7 @@ class Recipe:
         self.lets_go, self.is_slow = lets_go, is_slow
         self.work: int = 1 + sum(saved.work for saved in inputs)  # the most calls that it takes
         self.bytes, self.is_saved = output.nbytes, False  # by some op, for its backward
+        self.strides = output.stride()
         self.seen, self.places = _Sighting(output), _samples.places_in(output)
         self.sample = self.sample_of(output) if _samples.are_at_hand(output) else None
         self.stream = torch.cuda.current_stream(output.device) if output.is_cuda else None
@@ -141,6 +142,8 @@ class Recipe:
             return found
         output = self.compute(*(saved.get(in_passing) for saved in self.inputs))
         output = output if type(output) is Tensor else output.as_subclass(Tensor)
+        if output.stride() != self.strides:  # torch may take another kernel without grad mode
+            output = output.new_empty_strided(output.shape, self.strides).copy_(output)
         self.seen = _Sighting(output)
         return output
 

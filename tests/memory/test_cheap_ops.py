@@ -1,0 +1,45 @@
+"""The ops around the norms that the backend computes again."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from peaks import peak_bytes
+
+pytestmark = pytest.mark.filterwarnings("ignore:save_memory")
+
+
+def without_and_with(function):
+    torch.compiler.reset()
+    for saves in False, True:
+        yield torch.compile(function, backend="torch_lrn_bn", options={"save_memory": saves})
+
+
+POOLS = {
+    "torch's": lambda y: torch.max_pool2d(y, 2),
+    "positional": lambda y: F.max_pool2d(y, 2, 2, 0, 1, False, False),
+    "keywords": lambda y: F.max_pool2d(input=y, kernel_size=3, ceil_mode=True),
+    "3d": lambda y: torch.max_pool3d(y[:, None], 2),
+    "1d, transposed": lambda y: F.max_pool1d(y.flatten(2).transpose(1, 2), 2),
+}
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_each_way_to_call_max_pooling(pool):
+    x = torch.randn(2, 8, 16, 16, requires_grad=True)
+    calls = without_and_with(lambda x: POOLS[pool](F.group_norm(x, 2).relu()).sin().sum())
+    assert torch.equal(*(torch.autograd.grad(call(x), x)[0] for call in calls))
+
+
+@pytest.mark.parametrize("join", [torch.stack, torch.cat], ids=["stack", "cat"])
+@pytest.mark.parametrize(
+    "grow",
+    [lambda x: F.pad(x, (1, 1, 1, 1)), lambda x: F.pad(x, (0, 64))],
+    ids=["a little", "to twice the size"],
+)
+def test_a_result_that_no_op_saves_keeps_no_input_alive(join, grow):
+    x = torch.randn(2, 4, 64, 64, requires_grad=True)
+    peaks = []
+    for call in without_and_with(lambda x: join([grow(x.roll(i, 2)) for i in range(6)]).sum()):
+        call(x).backward()
+        peaks.append(peak_bytes(lambda call=call: call(x).backward()))
+    assert peaks[1] <= 1.02 * peaks[0]
