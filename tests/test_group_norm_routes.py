@@ -132,7 +132,7 @@ def test_the_backend_keeps_channels_last_where_nothing_can_tell(end, is_copied):
         model(x)
     assert (
         any(
-            e.name == "aten::contiguous" and e.cpu_parent.name.startswith("Torch-Compiled")
+            e.name == "aten::clone" and e.cpu_parent.name.startswith("Torch-Compiled")
             for e in profile.events()
         )
         == is_copied
@@ -162,3 +162,40 @@ def test_revert_and_the_synchronising_converter():
     model = tlb.convert_sync_batchnorm(convert(copy.deepcopy(original)))
     assert not any(isinstance(layer, nn.SyncBatchNorm) for layer in model.modules())
     assert [type(m) for m in tlb.revert(model).modules()] == [type(m) for m in original.modules()]
+
+
+@each_route
+def test_an_instance_norms_parameters_may_change_before_backward(route):
+    original = randomized(nn.Sequential(NORMS["tracked"](), nn.ReLU()))
+    x, gradients = batch().detach().requires_grad_(), []
+    for model in through(route, original), original:
+        y = model(x)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.add_(1)
+        gradients.append(torch.autograd.grad(y.square().sum(), x))
+    torch.testing.assert_close(*gradients)
+
+
+def test_functionalize_takes_a_tracked_instance_norm():
+    original, x = nn.Sequential(NORMS["tracked"]()).double(), batch()
+    y = torch.func.functionalize(through("convert", original))(x)
+    torch.testing.assert_close(y, original(x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["group", "instance"])
+def test_eager_quantization(kind):
+    from torch.ao import quantization
+
+    def quantized(model):
+        model(x)
+        model.qconfig = quantization.get_default_qconfig()
+        model = quantization.prepare(model)
+        model(x)
+        return quantization.convert(model)(x)
+
+    layers = (conv(3), NORMS[kind](), nn.ReLU(), conv(3))
+    original = nn.Sequential(quantization.QuantStub(), *layers, quantization.DeQuantStub())
+    original, x = original.float().eval(), batch().float()
+    torch.testing.assert_close(quantized(through("convert", original)), quantized(original))

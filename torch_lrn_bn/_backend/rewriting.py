@@ -256,11 +256,10 @@ class Rewriter:
             scale = copy(scale, _copy_unless_kept, *operands)
             if x is call.x and keeps_x:
                 x = copy(x, _copy_unless_kept, *operands)
-        if not (_is_trained(offset) and self.accesses.is_only_read(offset)):
+        if norm.kind and not norm.kind.keeps_parameters:
+            scale, offset = copy(scale), copy(offset)
+        elif not (_is_trained(offset) and self.accesses.is_only_read(offset)):
             offset = copy(offset)
-        is_copied = scale is not call.scale or not norm.kind or norm.kind.keeps_parameters
-        if not is_copied and not (_is_trained(scale) and self.accesses.is_only_read(scale)):
-            scale = copy(scale)
         return call._replace(x=x, scale=scale, offset=offset, tail=tail)
 
 

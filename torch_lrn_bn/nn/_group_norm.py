@@ -9,6 +9,7 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.ao.quantization.quantization_mappings import DEFAULT_STATIC_QUANT_MODULE_MAPPINGS
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
@@ -179,6 +180,8 @@ class DropInInstanceNorm(NormLayer, _compat.InstanceNorm):
             return None
         if of_input and x.numel() == x.shape[0] * x.shape[1]:
             return None
+        if of_input and mean is not None and _compat.is_transformed():
+            return None
         tracking = Tracking(mean, variance, None, self.momentum or 0.0, guarded=False)
         norm: Norm = (_GroupNorm if of_input else BatchNorm)(self.eps, 1, of_input, tracking)
         copies = torch.is_grad_enabled()  # as torch's keeps for backward
@@ -196,3 +199,10 @@ class InstanceNorm2d(DropInInstanceNorm, torch.nn.InstanceNorm2d):
 
 class InstanceNorm3d(DropInInstanceNorm, torch.nn.InstanceNorm3d):
     """A drop-in for `torch.nn.InstanceNorm3d`, with its arguments. It takes `([N,] C, D, H, W)`."""
+
+
+# Eager quantization looks a layer up by its exact class.
+DEFAULT_STATIC_QUANT_MODULE_MAPPINGS.update(
+    (layer, DEFAULT_STATIC_QUANT_MODULE_MAPPINGS[getattr(torch.nn, layer.__name__)])
+    for layer in (GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d)
+)
