@@ -2,15 +2,15 @@
 
 import argparse
 import importlib.util
+import itertools
 import os
-import platform
-import re
 import sys
 from pathlib import Path
 
 import torch
 
 import torch_lrn_bn
+from torch_lrn_bn._machine import processor
 
 from .cpu import phases, report, suites
 from .cpu.onednn_peer import OneDnnPeer
@@ -42,6 +42,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--chart", type=Path, help="draw the default suites, or `memory`, to here")
     parser.add_argument("--models", nargs="+", metavar="NAME", help="only these architectures")
+    layouts = ["NCHW", "channels_last"]
+    parser.add_argument("--layouts", nargs="+", choices=layouts, default=layouts, help="of models")
     arguments = parser.parse_args()
     if arguments.suites == ["layers"]:
         arguments.suites = list(suites.SUITES)
@@ -57,11 +59,9 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def describe_machine() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     allocator = "warm" if os.environ.get("MALLOC_MMAP_MAX_") == "0" else "default"
     return (
-        f"{model[1] if model else platform.machine()}, {torch_lrn_bn.get_instruction_set()}, "
+        f"{processor()}, {torch_lrn_bn.get_instruction_set()}, "
         f"{torch.get_num_threads()} threads, torch {torch.__version__}, {allocator} allocator"
     )
 
@@ -79,15 +79,19 @@ def find_onednn() -> OneDnnPeer | None:
 def run_on_models(name: str, arguments: argparse.Namespace) -> None:
     from .cpu import chart, memory, models
 
-    names = arguments.models or (memory.MODELS if name == "memory" else models.MODELS)
+    names, rounds = arguments.models, arguments.rounds
     if name != "memory":
-        title, rows = models.SUITES[name]
-        report.print_table(title, rows(names, arguments.rounds), models.speed_ups)
+        suite = models.SUITES[name]
+        rows = models.rows(suite, names or models.MODELS, arguments.layouts, rounds)
+        models.print_table(suite.title, suite.routes, rows)
         return
-    measured = report.print_table(memory.TITLE, memory.rows(names, arguments.rounds), memory.shares)
+    routes = memory.ROUTES[:-1] if arguments.no_compile else memory.ROUTES
+    shown, drawn = itertools.tee(
+        (model, memory.rows_of(model, routes, rounds)) for model in names or memory.MODELS
+    )
+    models.print_table(memory.TITLE, routes, shown)
     if arguments.chart:
-        points = {model: memory.points(row) for model, row in measured.items()}
-        chart.draw_memory(points, f"{memory.TITLE}. {describe_machine()}", arguments.chart)
+        chart.draw_memory(dict(drawn), f"{memory.TITLE}. {describe_machine()}", arguments.chart)
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -10,6 +11,7 @@ from .report import FLOOR, OPS, OURS, Times
 
 # The layout and dtype in which oneDNN, the strongest peer, does best.
 DRAWN = "float32 channels_last"
+_COLORS = ("#1f6fb2", "#b4bac1", "#e0903c")
 
 
 def draw(tables: Mapping[str, Mapping[str, Times]], caption: str, path: Path) -> None:
@@ -35,26 +37,24 @@ def draw(tables: Mapping[str, Mapping[str, Times]], caption: str, path: Path) ->
     figure.savefig(path, dpi=130)
 
 
-def draw_memory(
-    models: Mapping[str, Mapping[str, tuple[float, float]]], caption: str, path: Path
-) -> None:
-    """Each contender's point is its time and its peak, as shares of torch.nn's."""
-    figure = Figure(figsize=(9, 4.2), layout="constrained")
-    axes = figure.add_subplot()
-    axes.plot(1, 1, "ks", label="torch.nn")
-    markers = {"save_memory": "o", "checkpoint": "^"}
-    for contender, marker in markers.items():
-        axes.plot([], [], marker, color="black", label=contender)
-    for model, row in models.items():
-        (line,) = axes.plot(*zip(*(row[name] for name in markers), strict=True), lw=1, label=model)
-        for contender, marker in markers.items():
-            axes.plot(*row[contender], marker, color=line.get_color(), markersize=8)
-    axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
-    axes.set(
-        xlabel="time of a step / torch.nn's", ylabel="peak memory / torch.nn's", ylim=(0, 1.05)
-    )
-    axes.set_title("Lower and further left is better", loc="left", fontweight="bold")
-    axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
-    axes.spines[["top", "right"]].set_visible(False)
+def draw_memory(models: Mapping[str, Mapping[str, Any]], caption: str, path: Path) -> None:
+    """From each model's `ComparisonRow`s, of which the first is stock's."""
+    figure = Figure(figsize=(10, 1.6 + 0.36 * len(models)), layout="constrained")
+    peaks, times = figure.subplots(1, 2, sharey=True)
+    routes = list(dict.fromkeys(name for rows in models.values() for name in list(rows)[1:]))
+    for order, (route, color) in enumerate(zip(routes, _COLORS, strict=False)):
+        drawn = [(at, rows[route]) for at, rows in enumerate(models.values()) if route in rows]
+        places = [at + 0.27 * (order - (len(routes) - 1) / 2) for at, _ in drawn]
+        peaks.barh(places, [row.peak for _, row in drawn], 0.27, color=color, label=route)
+        times.barh(places, [1 / row.speed for _, row in drawn], 0.27, color=color)
+        ranges = zip(*((1 / row.spread[1], 1 / row.spread[0]) for _, row in drawn), strict=True)
+        times.hlines(places, *ranges, color="black", linewidth=0.8)
+    peaks.set_yticks(range(len(models)), list(models))
+    peaks.invert_yaxis()
+    for axes, title in (peaks, "Peak memory"), (times, "Time of a step"):
+        axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
+        axes.set_title(f"{title} / torch.nn's", loc="left", fontweight="bold")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(frameon=False, loc="outside upper right", ncols=len(routes))
     figure.supxlabel(caption, fontsize="x-small", color="#555555")
     figure.savefig(path, dpi=130)

@@ -1,73 +1,54 @@
-"""The peak memory and the time of a training step: as it is, checkpointed, and with save_memory."""
+"""The ways to train in less memory: save_memory, checkpoints, and Inductor on a budget."""
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import torch_lrn_bn
+from ..whole_models import BUDGETED, SAVING, Route, Rows, measure
+from .models import model_and_input
 
-from ..architectures import ARCHITECTURES
-from .models import BATCH, PEAK, Rows, measure, through, training_step
-from .report import OURS, STOCK, Times
-
-TITLE = f"A training step through the backend, batch {BATCH}"
-# Each with the names of the classes of its blocks.
+TITLE = "A training step in less memory"
+MODELS = [
+    "torchvision mobilenet_v2",
+    "torchvision efficientnet_b0",
+    "torchvision densenet121",
+    "torchvision mobilenet_v3_large",
+    "torchvision resnet50",
+    "ultralytics yolo11n",
+    "monai BasicUNet",
+    "smp Unet",
+    "monai UNet",
+    "monai DynUNet",
+    "monai SegResNet",
+    "diffusers AutoencoderKL",
+]
 _BLOCKS = {
-    "torchvision mobilenet_v2": ["InvertedResidual"],
-    "torchvision efficientnet_b0": ["MBConv"],
-    "torchvision densenet121": ["_DenseLayer"],
-    "torchvision mobilenet_v3_large": ["InvertedResidual"],
-    "torchvision resnet50": ["Bottleneck"],
-    "ultralytics yolo11n": ["C3k2", "SPPF", "C2PSA"],
-    "monai BasicUNet": ["TwoConv"],
+    *("InvertedResidual", "MBConv", "_DenseLayer", "Bottleneck", "BasicBlock", "C3k2", "SPPF"),
+    *("C2PSA", "TwoConv", "UnetDecoderBlock", "Convolution", "UnetBasicBlock", "ResBlock"),
+    "ResnetBlock2D",
 }
-MODELS = list(_BLOCKS)
-_CHECKPOINTED, _SAVING = "checkpoint", "save_memory"
 
 
-def _checkpointed(model: nn.Module, blocks: list[str]) -> nn.Module:
-    def call(forward: Any, x: Any) -> Any:
-        # DenseNet goes on appending to the list that it passes.
-        return checkpoint(forward, list(x) if isinstance(x, list) else x, use_reentrant=False)
+def _checkpointed(module: nn.Module, deadline: float) -> Callable[..., Any]:
+    """With a checkpoint around each outermost block."""
 
-    for module in model.modules():
-        if type(module).__name__ in blocks:
-            module.forward = partial(call, module.forward)
-    return model
+    def call(forward: Any, x: Any, *more: Any, **named: Any) -> Any:
+        x = list(x) if isinstance(x, list) else x  # DenseNet goes on appending to it
+        return checkpoint(forward, x, *more, use_reentrant=False, **named)
 
-
-def rows(names: Sequence[str], rounds: int) -> Rows:
-    layout = torch.contiguous_format
-    for name in names:
-        torch.compiler.reset()
-        stock = ARCHITECTURES[name]()
-        ours = through("torch_lrn_bn")(copy.deepcopy(stock))
-        steps = {
-            OURS: training_step(ours, layout),
-            _SAVING: training_step(ours, layout, torch_lrn_bn.save_memory()(ours.forward)),
-            _CHECKPOINTED: training_step(
-                _checkpointed(copy.deepcopy(stock), _BLOCKS[name]), layout
-            ),
-            STOCK: training_step(stock, layout),
-        }
-        yield name, measure(steps, rounds, peaks=True)
+    if type(module).__name__ in _BLOCKS:
+        module.forward = partial(call, module.forward)
+    else:
+        for child in module.children():
+            _checkpointed(child, deadline)
+    return module
 
 
-def points(row: Times) -> dict[str, tuple[float, float]]:
-    return {
-        name: (row[name] / row[STOCK], row[PEAK + name] / row[PEAK + STOCK])
-        for name in (OURS, _SAVING, _CHECKPOINTED)
-    }
+ROUTES = [SAVING, Route("checkpoint", _checkpointed), BUDGETED]
 
 
-def shares(row: Times) -> Times:
-    columns = {f"{STOCK}'s peak, MiB": row[PEAK + STOCK] / 2**20}
-    for name, (time, peak) in points(row).items():
-        label = name.replace(OURS, "backend")
-        columns |= {f"{label}: peak": peak, f"{label}: time": time}
-    return columns
+def rows_of(name: str, routes: Sequence[Route], rounds: int) -> Rows:
+    return measure(*model_and_input(name), routes, rounds)
