@@ -241,6 +241,14 @@ def test_a_gradient_penalty_peaks_no_higher_than_stocks(route, norm):
     assert plain <= penalty(stock)
 
 
+def test_a_norm_that_records_no_gradient_keeps_no_input():
+    model, inputs = converted(), []
+    model[-4].register_forward_hook(lambda m, _, y: inputs.append(weakref.ref(y.untyped_storage())))
+    with tlb.save_memory(), torch.no_grad():
+        model(torch.randn(SHAPE))
+        assert inputs[0]() is None
+
+
 CHEAP = {
     "cat": (lambda y, x: torch.cat([y, x.cos()], 3), 2),
     "upsampling": (lambda y, x: F.interpolate(x.cos(), scale_factor=2, mode="bilinear"), 4),

@@ -31,7 +31,7 @@ def offer_recipe(
     saves_side_input: bool = False,
 ) -> None:
     """From a Function that saves `x`, where `is_saving()`: compute(x[, side_input]) is `output`."""
-    if not any(ctx.needs_input_grad):
+    if not ctx.next_functions:  # it records nothing, as under no_grad, so x would not be kept
         return
     given = (output, x) if side_input is None else (output, x, side_input)
     tensors = [memory for memory in map(plain, given) if memory is not None]
