@@ -39,7 +39,10 @@ class GradTerms(Terms):
         return sums / self.count if self.norm.of_input else torch.zeros_like(sums)
 
     def input_gradients(self, bars: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-        """Of dy and of what was saved, given those of dx, dscale, doffset, dside and dslopes."""
+        """Of dy and of what was saved, given those of dx, dscale, doffset, dside and dslopes.
+
+        It lets go of each term after its last use, as this decides a gradient penalty's peak.
+        """
         _, scale, offset, side_input, slopes, mean, variance, _ = self.saved
         dx_bar, dscale_bar, doffset_bar = self.load(bars[0]), *map(self.vector, bars[1:3])
         dside_bar, dslopes_bar = bars[3:]
@@ -55,7 +58,10 @@ class GradTerms(Terms):
             self.scale * total_bar + doffset_bar,
             self.scale * moment_bar + dscale_bar * s,
         )
-        dz_bar = torch.addcmul(torch.addcmul(a_bar, d, b_bar), dx_bar, self.gain)
+        dz_bar = torch.addcmul(a_bar, d, b_bar)
+        if self.activation.curvature is None and slopes is None:
+            del d, self.centered
+        dz_bar = torch.addcmul(dz_bar, dx_bar, self.gain)
         if dside_bar is not None:
             dz_bar = dz_bar + self.load(dside_bar)
         dy_bar, z_bar, slopes_bar = self.through_activation(dz_bar), None, None
@@ -66,7 +72,7 @@ class GradTerms(Terms):
             slopes_bar = self.as_vector(self.over_positions(dz_bar * leaking), slopes)
             z_bar = leaking * self.vector(dslopes_bar)
             dy_bar = dy_bar + self.where_it_leaks(self.z) * self.vector(dslopes_bar)
-        del dz_bar
+        del dz_bar, self.z
         d_bar, offset_bar = torch.addcmul(dz * b_bar, dx_bar, -s * self.tilt), torch.zeros_like(p)
         if z_bar is not None:
             gain_bar, offset_bar = self.over_positions(z_bar * d), self.over_positions(z_bar)
@@ -79,7 +85,7 @@ class GradTerms(Terms):
             self.as_vector(offset_bar, offset),
             None
             if side_input is None
-            else self.store(torch.zeros_like(d) if z_bar is None else z_bar),
+            else self.store(torch.zeros_like(dz) if z_bar is None else z_bar),
             slopes_bar,
             -self.over_group(self.over_positions(d_bar)).reshape(mean.shape),
             (-0.5 * s * s * s * s_bar).reshape(variance.shape),

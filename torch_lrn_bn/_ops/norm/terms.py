@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._activations import ACTIVATIONS, NO_ACTIVATION
+from ..._activations import ACTIVATIONS, LEAKY_RELU, NO_ACTIVATION
 from ..._arguments import statistics_dtype
 from ..._compat import is_transformed
 from ..algebra import channels_last, restore, widen
@@ -155,6 +155,8 @@ class Terms(Axes):
     def through_activation(self, values: Tensor) -> Tensor:
         if self.slopes is not None:
             return torch.where(self.z > 0, values, values * self.slopes)
+        if self.activation.code == LEAKY_RELU:  # with no tensor of slopes beside the result
+            return torch.ops.aten.leaky_relu_backward(values, self.z, self.negative_slope, False)
         return self.activation.gradient(values, self.z, self.negative_slope)
 
     def where_it_leaks(self, values: Tensor) -> Tensor:
