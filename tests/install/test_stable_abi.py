@@ -11,7 +11,7 @@ import torch
 import torch_lrn_bn
 
 LIBRARIES = sorted(Path(torch_lrn_bn.__file__).parent.glob("*.so"))
-STABLE_FUNCTION = re.compile(r"(aoti_)?torch_[a-z0-9_]+")
+STABLE_FUNCTION = re.compile(r"(aoti_)?torch_[a-z0-9_]+|aoti_torch_aten_fill__Scalar")
 SYSTEM_VERSION = re.compile(r".*@+(GLIBC_|GLIBCXX_|CXXABI_|GCC_|libcudart\.).*")
 # libstdc++'s own members have no version where the linker met torch's copy of them first.
 STANDARD_LIBRARY = re.compile(r"_ZN[KRO]*St(?!.*(3c10|2at|5torch|6caffe2)).*")
