@@ -22,6 +22,7 @@ class Case:
     members: tuple[int, ...] | None = None  # the subgroup, within three processes
     data_format: str = "NCHW"
     activation: str | None = None
+    slopes: tuple[float, ...] = ()  # a PReLU's
     side_input: bool = False
     momentum: float | None = 0.1
     mean: float = 0
@@ -52,6 +53,8 @@ CASES = {
     "channels last": Case((2, 3, 1), data_format="NHWC", activation="relu6"),
     "mean of 1000": Case((7, 2, 4), plane=(16, 16), mean=1000, dtype=torch.float32, tolerance=1e-4),
     "bfloat16": Case((3, 4), activation="relu", dtype=torch.bfloat16, tolerance=1e-2),
+    "PReLU": Case((2, 0, 3), activation="leaky_relu", slopes=(0.25, -1, 0, 2, 3), side_input=True),
+    "PReLU, one slope": Case((1, 4), data_format="NHWC", activation="leaky_relu", slopes=(0.5,)),
     "subgroup": Case((2, 5), members=(0, 2), activation="relu", side_input=True),
 }
 
@@ -63,6 +66,8 @@ def train_on_share(rank, case):
             return None
         rank = case.members.index(rank)
     options = {"data_format": case.data_format, "activation": case.activation}
+    if case.slopes:
+        options["negative_slope"] = torch.nn.Parameter(torch.tensor(case.slopes))
     layer = SyncBatchNorm(CHANNELS, EPSILON, case.momentum, process_group=group, **options)
     layer.weight, layer.bias = map(torch.nn.Parameter, case.parameters().unbind())
     layer.to(layer.weight.dtype)
@@ -76,6 +81,7 @@ def train_on_share(rank, case):
         own = {"y": y.detach(), "dx": x.grad} | ({"dside": side.grad} if case.side_input else {})
         # DistributedDataParallel averages the ranks' parts.
         common = {"dscale": layer.weight.grad, "doffset": layer.bias.grad}
+        common |= {"dslopes": layer.negative_slope.grad} if case.slopes else {}
         common = {name: grad * len(case.sizes) for name, grad in common.items()}
         steps.append((own, common | {name: value.clone() for name, value in layer.named_buffers()}))
     return steps
@@ -85,11 +91,17 @@ def expected_steps(case):
     dim = 1 if case.data_format == "NCHW" else -1
     running_mean, running_var = torch.zeros(CHANNELS).double(), torch.ones(CHANNELS).double()
     for step, (x, side, dy) in enumerate(case.batches().double(), 1):
-        x, side, scale, offset = (
-            tensor.double().clone().requires_grad_() for tensor in (x, side, *case.parameters())
+        x, side, scale, offset, slopes = (
+            tensor.double().clone().requires_grad_()
+            for tensor in (x, side, *case.parameters(), torch.tensor(case.slopes))
         )
-        fusion = {"side": side if case.side_input else None, "activation": case.activation}
-        y = reference.batch_norm(x, scale, offset, epsilon=EPSILON, dim=dim, **fusion)
+        added = side if case.side_input else None
+        z = reference.batch_norm(x, scale, offset, epsilon=EPSILON, dim=dim, side=added)
+        y = (
+            reference.prelu(z, slopes, dim)
+            if case.slopes
+            else reference.activate(z, case.activation)
+        )
         y.backward(dy)
         mean, variance = reference.moments(x.detach(), dim)
         count, weight = x.numel() // CHANNELS, case.momentum or 1 / step
@@ -101,6 +113,7 @@ def expected_steps(case):
             "dside": side.grad,
             "dscale": scale.grad,
             "doffset": offset.grad,
+            "dslopes": slopes.grad,
             "running_mean": running_mean,
             "running_var": running_var,
             "num_batches_tracked": torch.tensor(step).double(),

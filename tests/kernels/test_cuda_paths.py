@@ -4,7 +4,7 @@ import pytest
 import reference
 import torch
 from kernel_cases import FLOAT_DTYPES, assert_matches, ops, randn, statistics_dtype
-from kernel_checks import check_lrn, check_step
+from kernel_checks import check_group_step, check_lrn, check_step
 
 pytestmark = pytest.mark.parametrize(
     "device",
@@ -89,6 +89,27 @@ def test_large_batch_norm(device, shape):
     expected = reference.batch_norm_grad(dy, x, ones, *reserves, dim=1)
     for actual, wanted in zip(grads, expected, strict=True):
         assert_matches(actual, wanted)
+
+
+# The shape, the channels' axis and the number of groups
+GROUP_NORM_CASES = {
+    "aligned-planes": ((2, 6, 784), 1, 2),
+    "odd-planes": ((3, 4, 301), 1, 4),
+    "short-planes": ((3, 40, 9), 1, 1),
+    "a-long-plane": ((1, 2, 20011), 1, 1),
+    "columns": ((2, 151, 40), -1, 4),
+    "samples-that-start-within-a-pack": ((3, 67, 3), -1, 3),
+}
+
+
+@each_dtype
+@cases("case", GROUP_NORM_CASES)
+def test_group_norm(device, dtype, case):
+    shape, dim, groups = case
+    scale, offset, slopes = randn((3, shape[dim]), statistics_dtype(dtype), device)
+    for offsets, tail in ((0, 0, 0), ("leaky_relu", slopes)), ((1, 0, 3), ("silu",)):
+        x, dy, side = operands(3, shape, dtype, device, offsets)
+        check_group_step(x, dy, dim, groups, scale, offset, side, *tail)
 
 
 def test_no_three_outliers_become_the_shift(device):

@@ -136,6 +136,20 @@ def test_functions(dynamo):
     check([(function, (3, 4)) for function in functions], dynamo)
 
 
+@both_exporters
+def test_group_norm_instance_norm_and_prelu(dynamo):
+    leaky = {"activation": "leaky_relu", "negative_slope": nn.Parameter(torch.randn(4))}
+    stock = nn.Sequential(nn.GroupNorm(2, 4), nn.SiLU(), nn.InstanceNorm2d(4), nn.PReLU(4))
+    cases = [
+        (ours.FusedGroupNorm(2, 4, activation="silu"), (4, 3, 2)),
+        (ours.FusedGroupNorm(4, 4, data_format="NHWC", **leaky).half(), (5, 4), torch.float16),
+        (ours.FusedBatchNorm(4, **{**leaky, "negative_slope": nn.Parameter(-torch.ones(1))}), (4,)),
+        (lambda x: torch_lrn_bn.fused_group_norm(x, 2, x[:, 0], x[:, 1], side_input=x), (3, 4)),
+        (torch_lrn_bn.convert(stock, min_elements=0), (4, 3, 3)),
+    ]
+    assert "InstanceNormalization" in check(cases, dynamo)
+
+
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()
