@@ -18,7 +18,7 @@ def test_a_rehearsal_passes(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     verdict, *rest = (tmp_path / "summary.txt").read_text().splitlines()
     assert set(verdict.split(", ")) == {"tests: ok", "sanitizer-cases: ok", "benchmark: ok"}
-    for text in "Rehearsal", "BN + add + ReLU", "resnet50: backend, save_memory":
+    for text in "Rehearsal", "BN + add + ReLU", "resnet50: backend + save_memory":
         assert any(text in line for line in rest)
     assert (tmp_path / "benchmark.log").read_text().count("geometric mean") == 7 * 2
 
