@@ -18,7 +18,7 @@ SOURCES = sorted(emulator.SOURCES.glob("cuda/*.cu"))
 # Where NVIDIA's packages put cuobjdump and nvdisasm.
 TOOLS = list(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin"))
 ARCHITECTURES = ["80", "90"]
-# Bytes in a load, where a kernel's main loop does not have 16. See "Kernels" in docs/cuda.md.
+# Bytes in a load, where a main loop does not have 16. See "Kernels" in docs/contributing/cuda.md.
 NARROWER = {
     r"lrn_columns_kernel<B?Float16, 4,": 8,
     r"lrn_columns_kernel<\w+, 1,|lrn_general_kernel|finish_kernel|running_stats_kernel": None,
