@@ -295,7 +295,10 @@ def has_no_ops_of_its_own(tensor: Tensor) -> bool:
 
 def become(tensor: Tensor, other: Tensor) -> None:
     """Makes the object `tensor` into what `other` was. `other` must not be used again."""
-    _swap_contents(tensor, other)
+    try:
+        _swap_contents(tensor, other)
+    except RuntimeError:  # a profiler refers weakly to whatever an op has been given
+        _swap_contents(tensor, other := other.view_as(other))
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     tensor.__dict__, other.__dict__ = other.__dict__, {}
 

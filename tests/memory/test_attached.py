@@ -249,6 +249,15 @@ def test_a_norm_that_records_no_gradient_keeps_no_input():
         assert inputs[0]() is None
 
 
+def test_an_activation_in_place_saves_as_much_under_a_profiler():
+    model, x = converted(Network(activation=lambda: nn.ReLU(inplace=True))), torch.randn(SHAPE)
+    expected = torch.autograd.grad(model(x).sum(), model[0].weight)
+    with torch.profiler.profile(record_shapes=True), tlb.save_memory() as saved:
+        actual = torch.autograd.grad(model(x).sum(), model[0].weight)
+    assert saved.bytes == BLOCKS * BYTES
+    assert torch.equal(*actual, *expected)
+
+
 CHEAP = {
     "cat": (lambda y, x: torch.cat([y, x.cos()], 3), 2),
     "upsampling": (lambda y, x: F.interpolate(x.cos(), scale_factor=2, mode="bilinear"), 4),
