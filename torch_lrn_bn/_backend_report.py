@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from . import _compat
 from ._kinds import has_kernel, is_normalization, no_kernel_for
@@ -21,8 +21,8 @@ LEFT_TO_INDUCTOR = "Inductor can fold it into its neighbours"
 NO_KERNEL_FOR_KIND = "there is no kernel for its kind"
 _UNSEEN = "it is in no graph that the backend was given: it has not run, or Dynamo gave up on it"
 _NOTHING_SEEN = (
-    "The backends have been given no graph with a norm. Dynamo captures nothing of a model that it "
-    "cannot trace, such as one on MONAI's MetaTensor; convert(model) needs no graph."
+    "The backends have been given no graph with a norm. Dynamo passes over what it cannot trace, "
+    "and over a bare Sequential inside DistributedDataParallel; convert(model) needs no graph."
 )
 
 
@@ -81,7 +81,7 @@ def _layer_of(finding: Finding, running: Sequence[nn.Module]) -> nn.Module | Non
     return running[-1] if is_own_call else None
 
 
-def _record(findings: Sequence[Finding], place: tuple[str, int], ends_its_frame: bool) -> None:
+def _record(findings: Sequence[Finding], place: tuple[str, int], ends_its_frame: bool) -> _Model:
     running = _compiled_modules()
     model = _models.setdefault(running[0], _Model()) if running else _functions[place]
     names = {layer: name for name, layer in running[0].named_modules()} if running else {}
@@ -109,6 +109,18 @@ def _record(findings: Sequence[Finding], place: tuple[str, int], ends_its_frame:
         model.has_warned = True
         message = f"the torch_lrn_bn backend has left every norm that it met: {reasons[0]}"
         warnings.warn(f"{message}. Print backend_report() for all of them", stacklevel=1)
+    return model
+
+
+def _warn_of_subclasses(model: _Model, inputs: Sequence[object]) -> None:
+    """Dynamo may never get as far as a norm of a model whose layers are given one."""
+    classes = [type(x) for x in inputs if isinstance(x, Tensor)]
+    subclass = next((cls for cls in classes if cls not in (Tensor, nn.Parameter)), None)
+    has_no_news = model.has_converted or model.has_warned or _UNSEEN not in model.unseen.values()
+    if subclass and not has_no_news:
+        model.has_warned = True
+        message = f"the torch_lrn_bn backend leaves every norm that is given a {subclass.__name__}"
+        warnings.warn(f"{message}. Pass plain tensors, or use convert(model)", stacklevel=1)
 
 
 def _has_kernels(findings: Sequence[Finding]) -> bool:
@@ -116,12 +128,17 @@ def _has_kernels(findings: Sequence[Finding]) -> bool:
 
 
 def record(
-    findings: Sequence[Finding], module: fx.GraphModule, graph: Callable[..., object]
+    findings: Sequence[Finding],
+    module: fx.GraphModule,
+    inputs: Sequence[object],
+    graph: Callable[..., object],
 ) -> Callable[..., object]:
     """Returns what to run. A graph of a part of a model may go on to serve other parts like it."""
     place = _compat.place_of_compiled_function()
-    _record(findings, place, _compat.ends_its_frame(module))
+    model = _record(findings, place, _compat.ends_its_frame(module))
     running = _compiled_modules()
+    if len(running) > 1:
+        _warn_of_subclasses(model, inputs)
     if not findings or len(running) < 2:
         return graph
     served = weakref.WeakSet(running[-1:])

@@ -75,7 +75,7 @@ def without_codegen(
         )
     is_marked = take_out_marks(module.graph)
     rewrite = _Rewrite(module, for_inductor=False)
-    graph = record(rewrite.findings, module, rewrite.eager_or_saving())
+    graph = record(rewrite.findings, module, example_inputs, rewrite.eager_or_saving())
     if not (saves_memory or is_marked):
         return graph
     notice = Notice()
@@ -103,4 +103,4 @@ def with_inductor(
         [getattr(ops, name).default for name in _compat.native_op_names()]
     )
     graph = rewrite.checked(_compat.compile_with_inductor(module, example_inputs, mode, options))
-    return record(rewrite.findings, module, graph)
+    return record(rewrite.findings, module, example_inputs, graph)
