@@ -183,7 +183,7 @@ SHAPES = {
     name: _VOLUME if "monai" in name else _IMAGE
     for name in WITHOUT_BATCH_NORM
     if "timm" not in name
-}
+} | {"monai UNet": (2, 1, 96, 96, 96)}  # as in MONAI's tutorials
 
 
 def tensors_in(output: Any) -> Iterator[Tensor]:
