@@ -13,6 +13,8 @@ from .bench import LAYOUTS, Bench, Row, Setting, print_table
 
 DTYPES = ["bfloat16", "float16", "float32"]  # eager batch norm uses cuDNN for the last two only
 
+COMPARE = "compare"
+
 
 class Suite(NamedTuple):
     title: str
@@ -21,10 +23,11 @@ class Suite(NamedTuple):
 
 
 def suites(names: Sequence[str]) -> dict[str, Suite]:
-    """The most important first."""
+    """The most important first. `compare` comes second, before any peer is compiled."""
     norms, steps = layers.batch_norm_rows, partial(models.rows, names=names)
     groups = layers.group_norm_rows
     return {
+        "kernels": Suite("Each kernel of a step", layers.kernel_rows, has_means=False),
         "bn-add-relu": Suite(
             "BN + add + ReLU. Target in 16-bit channels_last: 1.3 x eager; 1.0 at batch 32",
             partial(norms, activation="relu", adds=True),
@@ -42,7 +45,6 @@ def suites(names: Sequence[str]) -> dict[str, Suite]:
             "Instance norm + leaky ReLU", partial(groups, activation="leaky_relu")
         ),
         "in-prelu": Suite("Instance norm + PReLU", partial(groups, activation="prelu")),
-        "kernels": Suite("Each kernel of a step", layers.kernel_rows, has_means=False),
         "models-inductor": Suite(
             "A training step with Inductor",
             partial(steps, routes=models.INDUCTOR_ROUTES),
@@ -53,6 +55,7 @@ def suites(names: Sequence[str]) -> dict[str, Suite]:
 
 def parse_arguments() -> argparse.Namespace:
     known = list(suites([]))
+    known.insert(1, COMPARE)
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("--suites", nargs="+", choices=known, default=known)
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
@@ -78,7 +81,11 @@ def main() -> None:
     if "models-inductor" in options.suites and bench.compiles:
         runs.append((formats[0], "models-inductor"))
     for (dtype, layout), name in runs:
-        if name == "models" and (dtype, layout) != formats[0]:
+        if name in ("models", COMPARE) and (dtype, layout) != formats[0]:
+            continue
+        if name == COMPARE:
+            setting = Setting(getattr(torch, dtype), layout, min(options.batches))
+            print(f"\nResNet-50\n{models.comparison(bench, setting)}", flush=True)
             continue
         suite = suites(options.models)[name]
         print(f"\n{suite.title}")

@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[2]
 STAGES = ("build", "tests", "sanitizer", "benchmark")
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 SECONDS_TO_REPORT = 10  # for an interrupted pytest
-HEADLINE_LINES = 40
+HEADLINE_LINES = 80
 ROW = re.compile(r"  \S.* \d+\.\d{3}")
 # Memory checks must see torch's kernels too, as those write the inputs.
 SANITIZER_TOOLS = {
@@ -38,6 +38,7 @@ class Job:
     name: str
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
+    shared_log: str | None = None  # where its own log goes when it has ended
 
 
 def build_job(rehearse):
@@ -72,7 +73,12 @@ def sanitizer_jobs(rehearse):
     # Otherwise an overrun lands unnoticed in the rest of a cached block.
     environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     return [
-        Job(tool, [*command, "--tool", tool, *options, *cases, "-m", "cuda"], environment)
+        Job(
+            tool,
+            [*command, "--tool", tool, *options, *cases, "-m", "cuda"],
+            environment,
+            "sanitizer",
+        )
         for tool, options in SANITIZER_TOOLS.items()
     ]
 
@@ -155,6 +161,12 @@ def run_together(jobs, logs, seconds, summary):
 
     with ThreadPoolExecutor(max(len(jobs), 1)) as pool:
         list(pool.map(run_and_report, jobs))
+    for name in {job.shared_log for job in jobs} - {None}:
+        parts = [logs / f"{job.name}.log" for job in jobs if job.shared_log == name]
+        texts = [f"== {part.stem}\n{part.read_text(errors='replace')}" for part in parts]
+        (logs / f"{name}.log").write_text("".join(texts))
+        for part in parts:
+            part.unlink()
 
 
 def main():

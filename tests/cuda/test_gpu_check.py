@@ -20,7 +20,9 @@ def test_a_rehearsal_passes(tmp_path):
     assert set(verdict.split(", ")) == {"tests: ok", "sanitizer-cases: ok", "benchmark: ok"}
     for text in "Rehearsal", "BN + add + ReLU", "resnet50: backend + save_memory":
         assert any(text in line for line in rest)
-    assert (tmp_path / "benchmark.log").read_text().count("geometric mean") == 7 * 2
+    log = (tmp_path / "benchmark.log").read_text()
+    assert log.count("geometric mean") == 7 * 2
+    assert log.index("Each kernel") < log.index("first call") < log.index("BN + add + ReLU")
 
 
 def test_the_real_jobs_find_the_gpu_tests():
@@ -60,6 +62,15 @@ def test_a_job_that_fails_hangs_or_is_missing_does_not_stop_the_others(tmp_path)
 def test_a_benchmark_that_is_cut_short_must_have_a_row(tmp_path, line, outcome):
     command = ["sh", "-c", f"echo '{line}'; sleep 600"]
     assert run_commands(tmp_path, {"benchmark": command}, seconds=1)[0] == [outcome]
+
+
+def test_the_sanitizers_leave_one_log(tmp_path):
+    jobs = gpu_check.sanitizer_jobs(rehearse=False)
+    for job in jobs:
+        job.command = ["echo", f"{job.name} ran"]
+    gpu_check.run_together(jobs, tmp_path, 60, gpu_check.Summary(tmp_path))
+    assert {path.name for path in tmp_path.iterdir()} == {"summary.txt", "sanitizer.log"}
+    assert (tmp_path / "sanitizer.log").read_text().count(" ran\n") == 4
 
 
 def test_a_failed_build_shows_the_compilers_error(tmp_path):
