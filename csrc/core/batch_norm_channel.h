@@ -11,31 +11,51 @@
 
 namespace lrn_bn {
 
-template <class F, class Args>
-LRN_BN_HOST_DEVICE Normalizer<F> normalizer(const Args& args, int64_t channel, double mean,
-                                            double variance) {
-  const double padded_variance = rounded_variance<F>(variance) + args.epsilon;
-  const double gain = args.scale.get_or(channel, 1) * inverse_root<F>(padded_variance);
-  return make_normalizer<F>(mean, padded_variance, gain, args.offset.get_or(channel, 0));
+// A channel's values of the arguments' vectors. Reading them is apart from the arithmetic, so that
+// a GPU can have all of them in flight at once.
+struct ChannelValues {
+  double scale;
+  double offset;
+  double mean;  // NaN where absent, as is `variance`
+  double variance;
+};
+
+template <class Args>
+LRN_BN_HOST_DEVICE ChannelValues read_channel(const Args& args, int64_t channel) {
+  return {args.scale.get_or(channel, 1), args.offset.get_or(channel, 0),
+          args.mean.get_or(channel, NAN), args.variance.get_or(channel, NAN)};
+}
+
+LRN_BN_HOST_DEVICE MeanAndVariance read_running(const RunningStats& running, int64_t channel) {
+  return {running.mean.get_or(channel, 0), running.variance.get_or(channel, 0)};
+}
+
+template <class F>
+LRN_BN_HOST_DEVICE Normalizer<F> normalizer(const ChannelValues& values, double epsilon) {
+  const double padded_variance = rounded_variance<F>(values.variance) + epsilon;
+  const double gain = values.scale * inverse_root<F>(padded_variance);
+  return make_normalizer<F>(values.mean, padded_variance, gain, values.offset);
 }
 
 // Writes a channel's statistics outputs, if `writes`. `moments` is read with Statistics::kOfBatch
 // only.
 template <class F>
 LRN_BN_HOST_DEVICE Normalizer<F> finish_statistics(const BatchNormArgs& args, int64_t channel,
-                                                   Moments moments, bool writes = true) {
+                                                   const ChannelValues& given,
+                                                   const MeanAndVariance& running, Moments moments,
+                                                   bool writes = true) {
   if (args.statistics == Statistics::kGathered) {
     moments = merge_ranks(args.gathered_moments, args.ranks, args.extent.channels, channel);
     if (writes && channel == 0) *args.total_count = moments.count;
   }
   double mean, variance, batch_mean, batch_variance;
   if (args.statistics == Statistics::kGiven) {
-    mean = batch_mean = args.mean.get(channel);
-    variance = batch_variance = args.variance.get(channel);
+    mean = batch_mean = given.mean;
+    variance = batch_variance = given.variance;
   } else if (moments.count == 0) {
     mean = variance = NAN;
-    batch_mean = args.mean.get_or(channel, NAN);
-    batch_variance = args.variance.get_or(channel, NAN);
+    batch_mean = given.mean;
+    batch_variance = given.variance;
   } else {
     // Squares that overflowed would quietly give the offset.
     const double m2 = is_finite(moments.m2) ? moments.m2 : NAN;
@@ -45,14 +65,14 @@ LRN_BN_HOST_DEVICE Normalizer<F> finish_statistics(const BatchNormArgs& args, in
     if (writes && args.running.mean.present()) {
       // Rounded as the op's results are, so that a separate update gives the same bits.
       const double tracked = args.tracks_biased_variance ? variance : batch_variance;
-      update_channel(args.running, channel, args.running.momentum, static_cast<F>(mean),
+      update_channel(args.running, channel, args.running.momentum, running, static_cast<F>(mean),
                      static_cast<F>(tracked));
       if (channel == 0) args.running.batches.advance();
     }
     if (args.mean.present()) {
       const double f = args.average_factor;
-      batch_mean = (1 - f) * args.mean.get(channel) + f * batch_mean;
-      batch_variance = (1 - f) * args.variance.get(channel) + f * batch_variance;
+      batch_mean = (1 - f) * given.mean + f * batch_mean;
+      batch_variance = (1 - f) * given.variance + f * batch_variance;
     }
   }
   if (writes) {
@@ -61,13 +81,7 @@ LRN_BN_HOST_DEVICE Normalizer<F> finish_statistics(const BatchNormArgs& args, in
     args.reserve_mean.set_if_present(channel, mean);
     args.reserve_variance.set_if_present(channel, variance);
   }
-  return normalizer<F>(args, channel, mean, variance);
-}
-
-// From statistics that are among the arguments.
-template <class F, class Args>
-LRN_BN_HOST_DEVICE Normalizer<F> given_normalizer(const Args& args, int64_t channel) {
-  return normalizer<F>(args, channel, args.mean.get(channel), args.variance.get(channel));
+  return normalizer<F>({given.scale, given.offset, mean, variance}, args.epsilon);
 }
 
 LRN_BN_HOST_DEVICE bool takes_sums(GradPhases phases) {
@@ -92,11 +106,11 @@ inline GradTensors tensors_of(const BatchNormGradArgs& args) {
 // means something where corrects_dx.
 template <class F>
 LRN_BN_HOST_DEVICE GradCorrection<F> finish_grad_sums(const BatchNormGradArgs& args,
-                                                      int64_t channel, GradSums sums,
-                                                      bool writes = true) {
+                                                      int64_t channel, const ChannelValues& given,
+                                                      GradSums sums, bool writes = true) {
   const int64_t channels = args.extent.channels;
-  const double padded_variance = rounded_variance<F>(args.variance.get(channel)) + args.epsilon;
-  const double remainder = mean_remainder<F>(args.mean.get(channel));
+  const double padded_variance = rounded_variance<F>(given.variance) + args.epsilon;
+  const double remainder = mean_remainder<F>(given.mean);
   double count = static_cast<double>(args.extent.values_per_channel());
   const double inverse_std = inverse_root<F>(padded_variance);
   if (remainder != 0) sums.dz_centered -= remainder * sums.dz;

@@ -46,13 +46,18 @@ LRN_BN_HOST_DEVICE bool can_hold(const RunningStats& running, double mean, doubl
   return fabs(mean) <= largest && fabs(variance) <= largest;
 }
 
+struct MeanAndVariance {
+  double mean;
+  double variance;
+};
+
 LRN_BN_HOST_DEVICE void update_channel(const RunningStats& running, int64_t channel, double weight,
-                                       double mean, double variance) {
+                                       const MeanAndVariance& old, double mean, double variance) {
   if (running.guarded && !can_hold(running, mean, variance)) return;
   // A weight of 1 replaces the old values even where a loaded checkpoint holds NaN.
   if (weight != 1 || !running.guarded) {
-    mean = (1 - weight) * running.mean.get(channel) + weight * mean;
-    variance = (1 - weight) * running.variance.get(channel) + weight * variance;
+    mean = (1 - weight) * old.mean + weight * mean;
+    variance = (1 - weight) * old.variance + weight * variance;
   }
   running.mean.set(channel, mean);
   running.variance.set(channel, variance);
@@ -91,7 +96,9 @@ struct RunningStatsArgs {
       running.skipped.set_if_present(channel, skipped + !takes(channel));
       weight = 1 / (earlier_batches - skipped + 1);
     }
-    update_channel(running, channel, weight, batch_mean.get(channel), batch_variance.get(channel));
+    const MeanAndVariance old = {running.mean.get(channel), running.variance.get(channel)};
+    update_channel(running, channel, weight, old, batch_mean.get(channel),
+                   batch_variance.get(channel));
   }
 };
 

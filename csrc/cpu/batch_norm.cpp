@@ -31,7 +31,10 @@ void forward(const BatchNormArgs& args, Context& context) {
     if (reduces) taker->take(share);
     share.for_channels([&](Range channels) {
       for (int64_t c = channels.begin; c < channels.end; ++c) {
-        set_normalizer(table, c, finish_statistics<F>(args, c, reduces ? (*taker)[c] : Moments{}));
+        const Moments moments = reduces ? (*taker)[c] : Moments{};
+        set_normalizer(table, c,
+                       finish_statistics<F>(args, c, read_channel(args, c),
+                                            read_running(args.running, c), moments));
         table[kLeak][c] = static_cast<F>(args.slopes.get_or(c, args.negative_slope));
       }
     });

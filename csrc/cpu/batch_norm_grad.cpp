@@ -22,7 +22,7 @@ class Backward {
     for_each_share(context, tiling_, passes, [&](const Share& share) {
       share.for_channels([&](Range channels) {
         for (int64_t c = channels.begin; c < channels.end; ++c) {
-          set_normalizer(table_, c, given_normalizer<F>(args_, c));
+          set_normalizer(table_, c, normalizer<F>(read_channel(args_, c), args_.epsilon));
           table_[kLeak][c] = static_cast<F>(args_.slopes.get_or(c, args_.negative_slope));
         }
       });
@@ -48,7 +48,8 @@ class Backward {
     const auto [dz, dz_centered, of_slopes] =
         takes_sums(args_.phases) ? sums_.total(channels) : sums_.cleared(0, channels);
     for (int64_t c = channels.begin; c < channels.end; ++c) {
-      const GradCorrection<F> correction = finish_grad_sums<F>(args_, c, {dz[c], dz_centered[c]});
+      const GradCorrection<F> correction =
+          finish_grad_sums<F>(args_, c, read_channel(args_, c), {dz[c], dz_centered[c]});
       set_correction<F>(table_, c, correction, 1, table_[kGain][c]);
       if (args_.slope_terms) args_.slope_terms[c] = of_slopes[c];
     }

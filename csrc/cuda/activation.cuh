@@ -4,12 +4,19 @@
 
 #include "core/normalizer.h"
 #include "cuda/approximate.cuh"
+#include "cuda/pack.cuh"
 
 namespace lrn_bn::cuda {
 
 template <class F>
 LRN_BN_DEVICE F preactivation(F centered, const Normalizer<F>& normalizer) {
   return fma(centered, normalizer.gain, normalizer.offset);
+}
+
+template <class T, class F>
+LRN_BN_DEVICE void add_side_input(F (&z)[kPackSize<T>], const Pack<T>& side_input) {
+#pragma unroll
+  for (int lane = 0; lane < kPackSize<T>; ++lane) z[lane] += widen(side_input[lane]);
 }
 
 // Every operand is a value in a register. Choosing between loads compiles to a branch.

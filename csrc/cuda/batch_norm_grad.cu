@@ -1,31 +1,43 @@
 // Batch norm's backward pass: dz and its sums, then dx.
-#include "core/batch_norm_channel.h"
-#include "cuda/activation.cuh"
+#include "cuda/fetched.cuh"
+#include "cuda/grad_values.cuh"
 #include "cuda/sweep.cuh"
 
 namespace lrn_bn::cuda {
 namespace {
 
-// The third tensor is y to read a mask from, the side input, or absent and so zero.
 template <class T, class F = Compute<T>>
 struct GradReader {
   Activator<F> activator;
-  bool third_is_y;
+  Third third;
+
+  GradReader(const GradTensors& tensors, double negative_slope)
+      : activator{tensors.activation, static_cast<F>(negative_slope)}, third(third_of(tensors)) {}
 
   template <class Normalizers>
-  LRN_BN_DEVICE void operator()(const Pack<T> (&packs)[3], Normalizers normalizer_of,
-                                F (&centered)[kPackSize<T>], F (&dz)[kPackSize<T>]) const {
-    const auto& [dy, x, third] = packs;
-    F z[kPackSize<T>];
-#pragma unroll
-    for (int lane = 0; lane < kPackSize<T>; ++lane) {
-      const Normalizer<F> normalizer = normalizer_of(lane);
-      centered[lane] = widen(x[lane]) - normalizer.mean;
-      const F own = preactivation(centered[lane], normalizer), other = widen(third[lane]);
-      z[lane] = (third_is_y ? 0 : own) + other;
-      dz[lane] = widen(dy[lane]);
-    }
-    activator.take_back(dz, z);
+  LRN_BN_DEVICE GradValues<T> operator()(const Pack<T> (&packs)[3],
+                                         Normalizers normalizer_of) const {
+    GradValues<T> values(packs, third, normalizer_of);
+    activator.take_back(values.dz, values.z);
+    return values;
+  }
+};
+
+struct FetchesChannel {
+  BatchNormGradArgs args;
+
+  LRN_BN_DEVICE FetchedChannel fetch(int64_t channel, bool) const {
+    FetchedChannel fetched;
+    fetched.fetch(args, channel);
+    return fetched;
+  }
+};
+
+template <class F>
+struct GivenNormalizer : FetchesChannel {
+  LRN_BN_DEVICE Normalizer<F> finish(const FetchedChannel& fetched, int64_t, const Sums&,
+                                     bool) const {
+    return normalizer<F>(fetched.get(args), args.epsilon);
   }
 };
 
@@ -35,6 +47,7 @@ struct SumsPass {
   using F = Compute<T>;
   using Coefficients = Normalizer<F>;
   static constexpr bool kHasSamples = false;
+  static constexpr bool kReadsSums = false;
   static constexpr int kInFlight = 4;
   static constexpr Summing kSumming = Summing::kPlain;
 
@@ -42,38 +55,36 @@ struct SumsPass {
   GradReader<T> read;
   T* dz;  // either may be null
   T* dx;
-  BatchNormGradArgs args;
+  GivenNormalizer<F> given;
 
-  LRN_BN_DEVICE Coefficients coefficients(int64_t channel, const Sums&, bool) const {
-    return given_normalizer<F>(args, channel);
-  }
+  LRN_BN_DEVICE const GivenNormalizer<F>& source(int64_t) const { return given; }
 
   template <class Normalizers>
   LRN_BN_DEVICE void visit(const Spot& spot, const Pack<T> (&packs)[3], const Normalizers& of_lane,
-                           LaneSums<T>& sums) const {
-    F centered[kPackSize<T>], values[kPackSize<T>];
-    read(packs, [&](int lane) { return of_lane[lane]; }, centered, values);
-#pragma unroll
-    for (int lane = 0; lane < kPackSize<T>; ++lane) {
-      if (spot.has(lane)) {
-        sums[lane].first += values[lane];
-        sums[lane].second = fma(values[lane], centered[lane], sums[lane].second);
-      }
-    }
-    if (dz != nullptr) store(dz, spot, narrow<T>(values));
+                           ThreadSums<T>& sums) const {
+    GradValues<T> values = read(packs, [&](int lane) { return of_lane[lane]; });
+    values.add_to(sums.of_lane, spot);
+    if (dz != nullptr) store(dz, spot, narrow<T>(values.dz));
     if (dx == nullptr) return;
 #pragma unroll
-    for (int lane = 0; lane < kPackSize<T>; ++lane) values[lane] *= of_lane[lane].gain;
-    store(dx, spot, narrow<T>(values));
+    for (int lane = 0; lane < kPackSize<T>; ++lane) values.dz[lane] *= of_lane[lane].gain;
+    store(dx, spot, narrow<T>(values.dz));
   }
 };
 
 template <class F>
-struct FinishGradients {
-  BatchNormGradArgs args;
+struct DxCoefficients {
+  Normalizer<F> normalizer;
+  GradCorrection<F> correction;
+};
 
-  LRN_BN_DEVICE GradCorrection<F> operator()(int64_t channel, const Sums& sums, bool writes) const {
-    return finish_grad_sums<F>(args, channel, {sums.first, sums.second}, writes);
+template <class F>
+struct FinishGradients : FetchesChannel {
+  LRN_BN_DEVICE DxCoefficients<F> finish(const FetchedChannel& fetched, int64_t channel,
+                                         const Sums& sums, bool writes) const {
+    const ChannelValues given = fetched.get(args);
+    return {normalizer<F>(given, args.epsilon),
+            finish_grad_sums<F>(args, channel, given, {sums.first, sums.second}, writes)};
   }
 };
 
@@ -81,64 +92,70 @@ struct FinishGradients {
 template <class T>
 struct TrainingDxPass {
   using F = Compute<T>;
-  struct Coefficients {
-    Normalizer<F> normalizer;
-    GradCorrection<F> correction;
-  };
+  using Coefficients = DxCoefficients<F>;
   static constexpr bool kHasSamples = false;
+  static constexpr bool kReadsSums = true;
   static constexpr int kInFlight = 4;
   static constexpr Summing kSumming = Summing::kNone;
 
   Inputs<T, 3> inputs;
   GradReader<T> read;
+  T* dz;  // may be null
   T* dx;
   FinishGradients<F> finish;
 
-  LRN_BN_DEVICE Coefficients coefficients(int64_t channel, const Sums& sums, bool writes) const {
-    return {given_normalizer<F>(finish.args, channel), finish(channel, sums, writes)};
-  }
+  LRN_BN_DEVICE const FinishGradients<F>& source(int64_t) const { return finish; }
 
   template <class Lanes>
   LRN_BN_DEVICE void visit(const Spot& spot, const Pack<T> (&packs)[3], const Lanes& of_lane,
-                           LaneSums<T>&) const {
-    F centered[kPackSize<T>], values[kPackSize<T>];
-    read(packs, [&](int lane) { return of_lane[lane].normalizer; }, centered, values);
+                           ThreadSums<T>&) const {
+    GradValues<T> values = read(packs, [&](int lane) { return of_lane[lane].normalizer; });
+    if (sizeof(T) == 2 && dz != nullptr) store(dz, spot, narrow<T>(values.dz));
 #pragma unroll
     for (int lane = 0; lane < kPackSize<T>; ++lane) {
       const auto& [normalizer, correction] = of_lane[lane];
-      values[lane] = fma(-centered[lane], correction.slope, values[lane] - correction.mean_dz) *
-                     normalizer.gain;
+      const F shifted = values.dz[lane] - correction.mean_dz;
+      values.dz[lane] = fma(-values.centered[lane], correction.slope, shifted) * normalizer.gain;
     }
-    store(dx, spot, narrow<T>(values));
+    store(dx, spot, narrow<T>(values.dz));
   }
 };
+
+template <class T>
+Inputs<T, 3> inputs_of(const GradTensors& tensors, const Extent& extent) {
+  return make_inputs<T>(extent.size(), tensors.dy, tensors.x,
+                        tensors.y ? tensors.y : tensors.side_input);
+}
 
 template <class T>
 void backward(const BatchNormGradArgs& args, Context& context) {
   using F = Compute<T>;
   const Extent& extent = args.extent;
-  const void* third = args.y != nullptr ? args.y : args.side_input;
-  auto inputs = make_inputs<T>(extent.size(), args.dy, reads_x(args) ? args.x : nullptr, third);
-  GradReader<T> read = {{args.activation, static_cast<F>(args.negative_slope)}, args.y != nullptr};
+  const GradTensors tensors = tensors_of(args), again = for_second_pass<T>(tensors);
+  const auto none = no_partials<F>(extent.channels);
+  const FinishGradients<F> finish = {{args}};
   T* const dx = static_cast<T*>(args.dx);
-  const bool second_pass = corrects_dx(args.phases) && extent.size() != 0;
-
-  Partials<F> partials = no_partials<F>(extent.channels);
-  if (args.phases != GradPhases::kApplyGathered) {
-    const SumsPass<T> pass = {inputs, read, static_cast<T*>(args.dz), second_pass ? nullptr : dx,
-                              args};
+  SumsPass<T> first = {inputs_of<T>(tensors, extent),
+                       {tensors, args.negative_slope},
+                       static_cast<T*>(args.dz),
+                       dx,
+                       {{args}}};
+  if (!corrects_dx(args.phases) || extent.size() == 0) {
     const Sweep kind = takes_sums(args.phases) ? Sweep::kSumming : Sweep::kForwards;
-    partials = sweep(extent, pass, kind, partials, context);
-  }
-  if (!second_pass) {
-    if (takes_sums(args.phases)) finish_channels(partials, FinishGradients<F>{args}, context);
+    const Partials<F> partials = sweep(extent, first, kind, none, context);
+    if (takes_sums(args.phases)) finish_channels(partials, finish, context);
     return;
   }
-  if (rereads_dz<T>(args)) {
-    inputs = make_inputs<T>(extent.size(), args.dz, args.x, static_cast<const void*>(nullptr));
-    read = {{Activation::kNone, 0}, false};
+  TrainingDxPass<T> second = {
+      inputs_of<T>(again, extent), {again, args.negative_slope}, nullptr, dx, finish};
+  if (args.phases == GradPhases::kApplyGathered) {
+    sweep(extent, second, Sweep::kBackwards, none, context);
+    return;
   }
-  sweep(extent, TrainingDxPass<T>{inputs, read, dx, {args}}, Sweep::kBackwards, partials, context);
+  first.dx = nullptr;
+  // A dz that is not read again would only push the inputs out of L2.
+  if (!rereads_dz<T>(tensors)) std::swap(first.dz, second.dz);
+  sweep_twice(extent, first, second, context);
 }
 
 }  // namespace

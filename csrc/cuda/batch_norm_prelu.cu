@@ -20,11 +20,13 @@ struct ForwardRows {
   ChannelVector variance;
   TableRow<F>* table;
 
-  LRN_BN_DEVICE void operator()(int64_t channel, const Sums&, bool) const {
+  LRN_BN_DEVICE void operator()(int64_t channel, const Sums&) const {
     const double m = mean.get(channel), v = variance.get(channel);
     args.reserve_mean.set_if_present(channel, m);
     args.reserve_variance.set_if_present(channel, v);
-    start_row(table[channel], args, channel, normalizer<F>(args, channel, m, v));
+    const ChannelValues values = {args.scale.get_or(channel, 1), args.offset.get_or(channel, 0), m,
+                                  v};
+    start_row(table[channel], args, channel, normalizer<F>(values, args.epsilon));
   }
 };
 
@@ -34,10 +36,11 @@ struct BackwardRows {
   TableRow<F>* table;
   bool has_sums;
 
-  LRN_BN_DEVICE void operator()(int64_t channel, const Sums& sums, bool) const {
+  LRN_BN_DEVICE void operator()(int64_t channel, const Sums& sums) const {
     TableRow<F>& row = table[channel];
-    if (!has_sums) return start_row(row, args, channel, given_normalizer<F>(args, channel));
-    row.correction = finish_grad_sums<F>(args, channel, {sums.first, sums.second});
+    const ChannelValues given = read_channel(args, channel);
+    if (!has_sums) return start_row(row, args, channel, normalizer<F>(given, args.epsilon));
+    row.correction = finish_grad_sums<F>(args, channel, given, {sums.first, sums.second});
     row.weight = 1;
     row.factor = row.normalizer.gain;
   }
@@ -46,7 +49,7 @@ struct BackwardRows {
 struct SlopeTerms {
   double* terms;
 
-  LRN_BN_DEVICE void operator()(int64_t channel, const Sums& sums, bool) const {
+  LRN_BN_DEVICE void operator()(int64_t channel, const Sums& sums) const {
     terms[channel] = sums.first;
   }
 };
@@ -65,7 +68,7 @@ void forward(const BatchNormArgs& args, Context& context) {
     alone.reserve_variance = rows.variance = {statistics + channels, 1, DType::kFloat64};
     entries::batch_norm(alone, context);
   }
-  finish_channels(no_partials<F>(channels), rows, context);
+  for_each_channel(no_partials<F>(channels), rows, context);
   write_output(tabled, {args.activation, args.x, args.side_input, args.y}, context);
 }
 
@@ -75,14 +78,14 @@ void backward(const BatchNormGradArgs& args, Context& context) {
   const Tabled<T> tabled(1, args.extent, context);
   const GradTensors tensors = tensors_of(args);
   Partials<F> partials = no_partials<F>(args.extent.channels);
-  finish_channels(partials, BackwardRows<F>{args, tabled.table, false}, context);
+  for_each_channel(partials, BackwardRows<F>{args, tabled.table, false}, context);
   if (args.phases != GradPhases::kApplyGathered) {
     GradTensors first = tensors;
     if (corrects_dx(args.phases)) first.dx = nullptr;
     partials = sum_gradients(tabled, first, args.slope_terms != nullptr, context);
   }
-  finish_channels(partials, BackwardRows<F>{args, tabled.table, true}, context);
-  if (args.slope_terms) finish_channels(partials.later(1), SlopeTerms{args.slope_terms}, context);
+  for_each_channel(partials, BackwardRows<F>{args, tabled.table, true}, context);
+  if (args.slope_terms) for_each_channel(partials.later(1), SlopeTerms{args.slope_terms}, context);
   if (corrects_dx(args.phases)) write_corrected_dx(tabled, for_second_pass<T>(tensors), context);
 }
 

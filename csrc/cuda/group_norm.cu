@@ -1,8 +1,9 @@
 // Group norm: batch norm's walks over each sample, with a small launch between two of them that
-// merges channels into groups.
+// merges channels into groups; or all of that in one launch.
 #include "core/group.h"
 #include "cuda/shifted_sums.cuh"
-#include "cuda/table_phases.cuh"
+#include "cuda/table_passes.cuh"
+#include "cuda/whole_groups.cuh"
 
 namespace lrn_bn::cuda {
 namespace {
@@ -32,18 +33,12 @@ Tabled<T> tabled_for(const Groups& groups, Context& context) {
 template <class T>
 struct SampleShiftedSumsPass : ShiftedSumsPass<T> {
   static constexpr bool kHasSamples = true;
-
-  int64_t sample_size;
-
-  LRN_BN_DEVICE Compute<T> coefficients(int64_t sample, int64_t channel) const {
-    return this->shift.of(channel, sample * sample_size);
-  }
 };
 
 // A block takes a few groups of one sample. It adds up each of `sets` of their channels' partial
 // sums for step.channel(), and then gives each group to a warp for step.group().
 template <class F, class Step>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
     groups_kernel(Partials<F> partials, int sets, int64_t samples, int64_t group_size,
                   int per_block, Step step) {
   const unsigned blocks = gridDim.x / static_cast<unsigned>(samples);
@@ -51,11 +46,13 @@ __global__ void __launch_bounds__(kBlock)
   const int64_t first = int64_t{blockIdx.x % blocks} * per_block,
                 end = smaller(first + per_block, groups);
   for (int set = 0; set < sets; ++set) {
-    for (int64_t from = first * group_size; from < end * group_size; from += kWarp) {
-      const int count = smaller<int64_t>(end * group_size - from, kWarp);
-      finish_in_block(
-          partials.later(set * samples + sample), from, count, shared_memory<SumPair<F>>(),
-          [&](int64_t channel, const Sums& sums) { step.channel(set, sample, channel, sums); });
+    for (int64_t from = first * group_size; from < end * group_size; from += kBlock) {
+      const int count = smaller<int64_t>(end * group_size - from, kBlock);
+      const Sums sums =
+          add_in_block(partials.later(set * samples + sample),
+                       {from, count, partials.extent.channels}, shared_memory<SumPair<F>>());
+      if (static_cast<int>(threadIdx.x) < count)
+        step.channel(set, sample, from + threadIdx.x, sums);
       __syncthreads();
     }
   }
@@ -67,8 +64,10 @@ __global__ void __launch_bounds__(kBlock)
 template <class T, class Step>
 void for_groups(const Tabled<T>& tabled, const Partials<Compute<T>>& partials, int sets,
                 int64_t group_size, const Step& step, Context& context) {
-  const int per_block = larger<int64_t>(kWarpsInBlock / ceil_div(group_size, 4), 1);
-  const int64_t blocks = ceil_div(tabled.sample.channels / group_size, per_block);
+  const int64_t groups = tabled.sample.channels / group_size;
+  const int per_block =
+      smaller<int64_t>(ceil_div(tabled.samples * groups, wave_of_blocks()), kWarpsInBlock);
+  const int64_t blocks = ceil_div(groups, per_block);
   launch(groups_kernel<Compute<T>, Step>,
          {tabled.samples * blocks, kBlock, kTeamSumBytes<Compute<T>>}, context, partials, sets,
          tabled.samples, group_size, per_block, step);
@@ -105,7 +104,7 @@ struct TakeStatistics {
 
   LRN_BN_DEVICE void channel(int, int64_t sample, int64_t channel, const Sums& sums) const {
     moments[sample * tabled.sample.channels + channel] =
-        of_sample.of(channel, sums, sample * tabled.sample.size());
+        of_sample.of(of_sample.fetch(channel, sample * tabled.sample.size()), sums);
   }
 
   LRN_BN_DEVICE void group(int64_t index) const {
@@ -147,37 +146,49 @@ void read_statistics(const GroupNorm& norm, const Tabled<T>& tabled, Context& co
 }
 
 template <class T>
-void take_statistics(const GroupNormArgs& args, const Tabled<T>& tabled, Context& context) {
+void forward(const GroupNormArgs& args, Context& context) {
+  const Groups& groups = args.norm.groups;
+  const Tabled<T> tabled = tabled_for<T>(groups, context);
+  if (args.mean == nullptr) {
+    read_statistics(args.norm, tabled, context);
+    return write_output(tabled, args.tensors, context);
+  }
   const Extent& extent = tabled.sample;
-  const Shift<T> shift(args.tensors.x, extent);
-  const SampleShiftedSumsPass<T> pass = {{tabled.inputs(args.tensors.x), shift}, extent.size()};
+  const BatchMoments<T> of_sample(args.tensors.x, extent);
+  const SampleShiftedSumsPass<T> pass = {
+      {tabled.inputs(args.tensors.x), of_sample.shift, extent.size()}};
+  const TakeStatistics<T> step = {args, tabled, of_sample,
+                                  scratch<Moments>(context, groups.all_channels())};
+  const auto output = output_pass(tabled, args.tensors);
+  if (const auto plan = GroupPlan<T>::of(groups); plan && output.inputs.are_whole_packs()) {
+    return launch_whole_groups(*plan, Nothing{}, pass, 1, step, output, context);
+  }
   const auto none = no_partials<Compute<T>>(extent.channels);
   const auto partials = sweep(extent, pass, Sweep::kSumming, none, context, tabled.samples);
-  const TakeStatistics<T> step = {args,
-                                  tabled,
-                                  {shift, static_cast<double>(extent.values_per_channel())},
-                                  scratch<Moments>(context, args.norm.groups.all_channels())};
-  for_groups(tabled, partials, 1, args.norm.groups.size, step, context);
-}
-
-template <class T>
-void forward(const GroupNormArgs& args, Context& context) {
-  const Tabled<T> tabled = tabled_for<T>(args.norm.groups, context);
-  args.mean ? take_statistics(args, tabled, context) : read_statistics(args.norm, tabled, context);
+  for_groups(tabled, partials, 1, groups.size, step, context);
   write_output(tabled, args.tensors, context);
 }
 
 template <class T>
 void backward(const GroupNormGradArgs& args, Context& context) {
+  using F = Compute<T>;
   const Tabled<T> tabled = tabled_for<T>(args.norm.groups, context);
-  read_statistics(args.norm, tabled, context);
   GradTensors first = args.tensors;
   first.dx = nullptr;
+  const GradTensors second = for_second_pass<T>(args.tensors);
   const bool of_slopes = args.slope_terms != nullptr;
+  const FinishGroupSums<F> step = {args, tabled.sample.channels, tabled.table};
+  const auto sums = sums_pass(tabled, first, of_slopes);
+  const auto dx = dx_pass(tabled, second);
+  const bool are_whole = sums.inputs.are_whole_packs() && dx.inputs.are_whole_packs();
+  if (const auto plan = GroupPlan<T>::of(args.norm.groups); plan && are_whole) {
+    const ReadStatistics<F> start = {args.norm, tabled.table};
+    return launch_whole_groups(*plan, start, sums, 1 + of_slopes, step, dx, context);
+  }
+  read_statistics(args.norm, tabled, context);
   const auto partials = sum_gradients(tabled, first, of_slopes, context);
-  const FinishGroupSums<Compute<T>> step = {args, tabled.sample.channels, tabled.table};
   for_groups(tabled, partials, 1 + of_slopes, args.norm.groups.size, step, context);
-  write_corrected_dx(tabled, for_second_pass<T>(args.tensors), context);
+  write_corrected_dx(tabled, second, context);
 }
 
 // Lane i of every warp works for one value, and so do all lanes where the gradient has just one.

@@ -105,6 +105,14 @@ struct Spot {
 template <class T>
 constexpr unsigned kAllLanes = (1u << kPackSize<T>)-1;
 
+// Zeroes the lanes that are not the spot's. Few packs have any, so this is a branch.
+template <class T, class F>
+LRN_BN_DEVICE void zero_outside(const Spot& spot, F (&values)[kPackSize<T>]) {
+  if (spot.lanes == kAllLanes<T>) return;
+#pragma unroll
+  for (int lane = 0; lane < kPackSize<T>; ++lane) values[lane] = spot.has(lane) ? values[lane] : 0;
+}
+
 // Whether 0 <= index < size, in one comparison.
 template <class Index>
 LRN_BN_DEVICE bool within(Index index, Index size) {
@@ -123,6 +131,10 @@ template <class T, int kTensors>
 struct Inputs {
   const T* data[kTensors];
   int64_t last_whole_pack;  // the last offset for a 16-byte load; negative for a misaligned view
+
+  bool are_whole_packs() const {
+    return last_whole_pack >= 0 && last_whole_pack % kPackSize<T> == 0;
+  }
 
   template <int kSpots>
   LRN_BN_DEVICE bool can_load_whole(const Spot (&spots)[kSpots]) const {

@@ -27,17 +27,29 @@ class Shift {
     }
   }
 
+  static constexpr int kSamples = 9;
+
+  struct Fetched {
+    T values[kSamples];
+
+    LRN_BN_DEVICE Compute<T> get() const {
+      const auto of_three = [&](int i) {
+        return median(widen(values[i]), widen(values[i + 1]), widen(values[i + 2]));
+      };
+      return median(of_three(0), of_three(3), of_three(6));
+    }
+  };
+
   // `first` is the element at which the channel's sample begins.
-  LRN_BN_DEVICE Compute<T> of(int64_t channel, int64_t first = 0) const {
-    Compute<T> v[kSamples];
+  LRN_BN_DEVICE Fetched fetch(int64_t channel, int64_t first = 0) const {
+    const T* const own = x_ + first + channel * inner_;
+    Fetched fetched;
 #pragma unroll
-    for (int i = 0; i < kSamples; ++i) v[i] = widen(x_[first + channel * inner_ + offsets_[i]]);
-    return median(median(v[0], v[1], v[2]), median(v[3], v[4], v[5]), median(v[6], v[7], v[8]));
+    for (int i = 0; i < kSamples; ++i) fetched.values[i] = own[offsets_[i]];
+    return fetched;
   }
 
  private:
-  static constexpr int kSamples = 9;
-
   const T* x_;
   int64_t inner_;
   int64_t offsets_[kSamples];
@@ -47,24 +59,41 @@ template <class T>
 struct ShiftedSumsPass {
   using Coefficients = Compute<T>;
   static constexpr bool kHasSamples = false;
+  static constexpr bool kReadsSums = false;
   static constexpr int kInFlight = 8;
   static constexpr Summing kSumming = Summing::kCompensated;
 
+  struct Source {
+    const Shift<T>& shift;
+    int64_t first;
+
+    LRN_BN_DEVICE Coefficients fetch(int64_t channel, bool) const {
+      return shift.fetch(channel, first).get();
+    }
+    LRN_BN_DEVICE Coefficients finish(Coefficients value, int64_t, const Sums&, bool) const {
+      return value;
+    }
+  };
+
   Inputs<T, 1> inputs;  // x
   Shift<T> shift;
+  int64_t sample_size = 0;
 
-  LRN_BN_DEVICE Coefficients coefficients(int64_t channel, const Sums&, bool) const {
-    return shift.of(channel);
-  }
+  LRN_BN_DEVICE Source source(int64_t sample) const { return {shift, sample * sample_size}; }
 
   template <class Shifts>
   LRN_BN_DEVICE void visit(const Spot& spot, const Pack<T> (&packs)[1], const Shifts& shifts,
-                           LaneSums<T>& sums) const {
+                           ThreadSums<T>& sums) const {
+    Compute<T> shifted[kPackSize<T>];
+#pragma unroll
+    for (int lane = 0; lane < kPackSize<T>; ++lane)
+      shifted[lane] = widen(packs[0][lane]) - shifts[lane];
+    zero_outside<T>(spot, shifted);
 #pragma unroll
     for (int lane = 0; lane < kPackSize<T>; ++lane) {
-      const Compute<T> shifted = spot.has(lane) ? widen(packs[0][lane]) - shifts[lane] : 0;
-      sums[lane].first += shifted;
-      sums[lane].second = fma(shifted, shifted, sums[lane].second);
+      auto& [sum, squares] = sums.of_lane[lane];
+      sum += shifted[lane];
+      squares = fma(shifted[lane], shifted[lane], squares);
     }
   }
 };
@@ -72,13 +101,21 @@ struct ShiftedSumsPass {
 // Turns a channel's shifted sums into its moments.
 template <class T>
 struct BatchMoments {
+  using Fetched = typename Shift<T>::Fetched;
+
   Shift<T> shift;
   double count;  // 0 where no sums were taken
 
-  LRN_BN_DEVICE Moments of(int64_t channel, const Sums& sums, int64_t first = 0) const {
+  BatchMoments(const void* x, const Extent& extent)
+      : shift(x, extent), count(static_cast<double>(extent.values_per_channel())) {}
+
+  LRN_BN_DEVICE Fetched fetch(int64_t channel, int64_t first = 0) const {
+    return count == 0 ? Fetched{} : shift.fetch(channel, first);
+  }
+
+  LRN_BN_DEVICE Moments of(const Fetched& fetched, const Sums& sums) const {
     if (count == 0) return {0, 0, 0};
-    return moments_from_shifted_sums<Compute<T>>(count, shift.of(channel, first), sums.first,
-                                                 sums.second);
+    return moments_from_shifted_sums<Compute<T>>(count, fetched.get(), sums.first, sums.second);
   }
 };
 

@@ -1,159 +1,148 @@
-// The one kernel behind every full-size pass of a norm: a walk, and a Pass that has
-//   inputs                 the tensors to read
-//   Coefficients           what it needs to know of a channel, from coefficients(channel, sums,
-//                          writes), which is given the sums of the pass before
-//   kHasSamples            whether the extent may be that of each of several samples. It is then
-//                          asked for coefficients(sample, channel) instead.
-//   kInFlight              packs of each input that a thread loads at a time
-//   kSumming               whether and how it takes sums
-//   visit(spot, packs, coefficients, sums)
+// The kernels that run a pass over a tensor, or both of batch norm's in one launch.
 #pragma once
 
 #include "cuda/column_walk.cuh"
+#include "cuda/pass.cuh"
 #include "cuda/plane_walk.cuh"
 
 namespace lrn_bn::cuda {
 
-// The coefficients of each lane of a thread's pack. A plane walk has one set for all.
-template <class Coefficients, int kCount>
-struct LaneCoefficients {
-  Coefficients values[kCount];
+template <class T, template <class> class Walk, template <class> class Pass>
+struct Sweeper {
+  using F = Compute<T>;
+  using Coefficients = typename Pass<T>::Coefficients;
+  static constexpr bool kSums = Pass<T>::kSumming != Summing::kNone;
+  static constexpr size_t kCoefficientBytes = Walk<T>::template kCoefficientBytes<Coefficients>;
+  static constexpr size_t kSharedBytes =
+      kCoefficientBytes + (kSums ? Walk<T>::kSumBytes : kTeamSumBytes<F>);
 
-  LRN_BN_DEVICE const Coefficients& operator[](int lane) const { return values[lane % kCount]; }
+  typename Walk<T>::Plan plan;
+  Pass<T> pass;
+  Partials<F> earlier;
+  SumPair<F>* partials;  // null: no sums are wanted
+  int64_t partials_in_sample;
+  int64_t samples;
+
+  Grid grid() const {
+    return {samples * plan.schedule.blocks.value(), plan.threads(), kSharedBytes};
+  }
+
+  template <Code kCode>
+  LRN_BN_DEVICE void run(unsigned block) const {
+    int64_t sample = 0;
+    if constexpr (Pass<T>::kHasSamples) {
+      sample = plan.schedule.blocks.quotient(block);
+      block = plan.schedule.blocks.remainder(block);
+    }
+    Walk<T> walk(plan, block);
+    LaneCoefficients<Coefficients, Walk<T>::kChannelsPerThread> coefficients;
+    auto* const sum_space = shared_memory<SumPair<F>>(kCoefficientBytes);
+    if constexpr (Pass<T>::kReadsSums) {
+      walk.share(earlier, pass.source(sample), sum_space, coefficients.values);
+    } else {
+      walk.share(NoPartials{}, pass.source(sample), sum_space, coefficients.values);
+    }
+    ThreadSums<T> sums;
+    run_pass<kCode>(walk, plan.schedule.steps, sample * plan.size, pass, coefficients, sums);
+    if constexpr (kSums) {
+      if (partials == nullptr) return;
+      walk.write_partials(sums.of_lane, sum_space, partials + sample * partials_in_sample);
+    }
+    if constexpr (Pass<T>::kSumming == Summing::kWithSlopes) {
+      if (!pass.sums_slopes) return;
+      __syncthreads();
+      walk.write_partials(sums.of_slopes, sum_space,
+                          partials + (samples + sample) * partials_in_sample);
+    }
+  }
 };
-
-enum class Summing {
-  kNone,
-  kPlain,
-  kCompensated,  // for sums that will be subtracted from each other
-  kWithSlopes,   // plain, and a third sum in the first of a second pair for each lane
-};
-
-template <class T>
-using LaneSums = SumPair<Compute<T>>[kPackSize<T>];
 
 template <class T, template <class> class Walk, template <class> class Pass>
 __global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
-    sweep_kernel(typename Walk<T>::Plan plan, Pass<T> pass, Partials<Compute<T>> earlier,
-                 SumPair<Compute<T>>* partials) {
-  using F = Compute<T>;
-  using Coefficients = typename Pass<T>::Coefficients;
-  constexpr int kInFlight = Pass<T>::kInFlight;
-  constexpr int kTensors = sizeof(pass.inputs.data) / sizeof(T*);
-  constexpr bool kHasSamples = Pass<T>::kHasSamples;
-  const unsigned block = plan.schedule.block_in_grid();
-  const unsigned blocks = kHasSamples ? static_cast<unsigned>(plan.schedule.blocks()) : 0;
-  const int64_t sample = kHasSamples ? block / blocks : 0, first = sample * plan.size;
-  const auto in_tensor = [&](const Spot& spot) { return Spot{first + spot.offset, spot.lanes}; };
-  Walk<T> walk(plan, block - static_cast<unsigned>(sample) * blocks);
-  LaneCoefficients<Coefficients, Walk<T>::kChannelsPerThread> coefficients;
-  auto* sum_space = shared_memory<SumPair<F>>(Walk<T>::template kCoefficientBytes<Coefficients>);
-  if constexpr (Pass<T>::kSumming != Summing::kNone || kHasSamples) earlier.data = nullptr;
-  const auto compute = [&](int64_t channel, const Sums& sums, bool writes) {
-    if constexpr (kHasSamples) {
-      return pass.coefficients(sample, channel);
-    } else {
-      return pass.coefficients(channel, sums, writes);
-    }
-  };
-  walk.share(earlier, compute, sum_space, coefficients.values);
-  LaneSums<T> sums = {}, slope_sums = {};
-  const auto visit = [&](const Spot& spot, const Pack<T>(&packs)[kTensors]) {
-    if constexpr (Pass<T>::kSumming == Summing::kWithSlopes) {
-      pass.visit(spot, packs, coefficients, sums, slope_sums);
-    } else {
-      pass.visit(spot, packs, coefficients, sums);
-    }
-  };
-  Accumulator<F> totals[kPackSize<T>];
-  const auto carry_over = [&] {
-#pragma unroll
-    for (int lane = 0; lane < kPackSize<T>; ++lane) {
-      totals[lane].add(sums[lane]);
-      sums[lane] = {0, 0};
-    }
-  };
-#pragma unroll 1
-  for (int step = 0; step < plan.schedule.steps; step += kInFlight) {
-    if constexpr (Pass<T>::kSumming == Summing::kCompensated) carry_over();
-    const auto start = walk.position;
-    Spot spots[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) spots[i] = in_tensor(walk.next_assuming_whole());
-    const bool whole = pass.inputs.can_load_whole(spots);
-    Pack<T> packs[kInFlight][kTensors] = {};
-    if (whole) pass.inputs.load_whole(spots, packs);
-    // The vote also parts the loads from their uses. In one run of code, ptxas moves each load
-    // down to its use, and only one or two are in flight.
-    if (__all_sync(kWholeWarp, whole)) {
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (spots[i].lanes == 0) continue;
-        const Spot spot = {spots[i].offset, Walk<T>::kMasksLanes ? spots[i].lanes : kAllLanes<T>};
-        visit(spot, packs[i]);
-      }
-      continue;
-    }
-    // A misaligned view, or the tensor's end. Single elements take more registers than packs.
-    constexpr int kFewer = kTensors < 3 ? kInFlight / 2 : 1;
-    walk.position = start;
-#pragma unroll 1
-    for (int done = 0; done < kInFlight; done += kFewer) {
-      Spot fewer[kFewer];
-#pragma unroll
-      for (int i = 0; i < kFewer; ++i) fewer[i] = in_tensor(walk.next());
-      Pack<T> fewer_packs[kFewer][kTensors];
-      pass.inputs.load_by_lane(fewer, fewer_packs);
-#pragma unroll
-      for (int i = 0; i < kFewer; ++i) visit(fewer[i], fewer_packs[i]);
-    }
-  }
-  if constexpr (Pass<T>::kSumming == Summing::kCompensated) {
-    carry_over();
-#pragma unroll
-    for (int lane = 0; lane < kPackSize<T>; ++lane) sums[lane] = totals[lane].total();
-  }
-  if constexpr (Pass<T>::kSumming != Summing::kNone) {
-    if (partials != nullptr) {
-      walk.write_partials(sums, sum_space, partials + sample * plan.partials().size());
-    }
-  }
-  if constexpr (Pass<T>::kSumming == Summing::kWithSlopes) {
-    if (partials == nullptr || !pass.sums_slopes) return;
-    __syncthreads();
-    const int64_t place = gridDim.x / blocks + sample;
-    walk.write_partials(slope_sums, sum_space, partials + place * plan.partials().size());
-  }
+    sweep_kernel(Sweeper<T, Walk, Pass> sweeper) {
+  sweeper.template run<Code::kFull>(sweeper.plan.schedule.block_in_grid());
 }
 
+// For blocks that hold whole channels. The second pass finds its input in cache.
+template <class T, template <class> class Walk, template <class> class First,
+          template <class> class Second>
+__global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
+    both_sweeps_kernel(Sweeper<T, Walk, First> first, Sweeper<T, Walk, Second> second) {
+  first.template run<Code::kShort>(blockIdx.x);
+  __syncthreads();
+  second.template run<Code::kShort>(blockIdx.x);
+}
+
+// Its partial sums are the first sample's, which the others' follow, and then those for the slopes.
 template <template <class> class Walk, class T, template <class> class Pass, class F>
-Partials<F> launch_sweep(const Extent& extent, const Pass<T>& pass, Sweep kind,
-                         const Partials<F>& earlier, Context& context, int64_t samples) {
-  const auto plan = Walk<T>::plan(extent, kind, larger<int64_t>(wave_of_blocks() / samples, 1));
-  Partials<F> partials = no_partials<F>(extent.channels);
-  size_t shared = Walk<T>::template kCoefficientBytes<typename Pass<T>::Coefficients>;
-  if (kind == Sweep::kSumming) {
-    int64_t sets = samples;
-    if constexpr (Pass<T>::kSumming == Summing::kWithSlopes) sets *= 1 + pass.sums_slopes;
-    partials = {scratch<SumPair<F>>(context, sets * plan.partials().size()), plan.partials()};
-  }
-  shared += kind == Sweep::kSumming ? Walk<T>::kSumBytes : kTeamSumBytes<F>;
-  launch(sweep_kernel<T, Walk, Pass>, {samples * plan.schedule.blocks(), plan.threads(), shared},
-         context, plan, pass, earlier, partials.data);
-  return partials;
+Sweeper<T, Walk, Pass> make_sweeper(const Demand& demand, const Pass<T>& pass,
+                                    const Partials<F>& earlier, int64_t samples, Context& context) {
+  const auto plan = Walk<T>::plan(demand);
+  int64_t sets = samples;
+  if constexpr (Pass<T>::kSumming == Summing::kWithSlopes) sets *= 1 + pass.sums_slopes;
+  const int64_t size = plan.partials().size();
+  auto* const partials =
+      demand.kind == Sweep::kSumming ? scratch<SumPair<F>>(context, sets * size) : nullptr;
+  return {plan, pass, earlier, partials, size, samples};
 }
 
-// Launches nothing for an empty tensor. It returns the first sample's partial sums, which the
-// others' follow, and then those for the slopes.
+template <class T, template <class> class Walk, template <class> class Pass>
+Partials<Compute<T>> partials_of(const Sweeper<T, Walk, Pass>& sweeper) {
+  if (sweeper.partials == nullptr) return no_partials<Compute<T>>(sweeper.plan.extent.channels);
+  return {sweeper.partials, sweeper.plan.partials()};
+}
+
+template <class T, template <class> class Walk, template <class> class Pass>
+Partials<Compute<T>> launch_sweep(const Sweeper<T, Walk, Pass>& sweeper, Context& context) {
+  launch(sweep_kernel<T, Walk, Pass>, sweeper.grid(), context, sweeper);
+  return partials_of(sweeper);
+}
+
+// Small planes would waste a plane walk's lanes and split its sectors between blocks, but a column
+// walk needs enough rows to outweigh the partial sums that it writes for each column.
+inline bool has_large_planes(const Extent& extent) {
+  return extent.inner >= 256 || (extent.inner >= 32 && extent.outer < 64);
+}
+
+// Launches nothing for an empty tensor. Batch norm's sums are cut up as in `sweep_twice`, which
+// gives them the same bits.
 template <class T, template <class> class Pass, class F>
 Partials<F> sweep(const Extent& extent, const Pass<T>& pass, Sweep kind, const Partials<F>& earlier,
                   Context& context, int64_t samples = 1) {
   if (extent.size() == 0) return no_partials<F>(extent.channels);
-  // Small planes would waste a plane walk's lanes and split its sectors between blocks, but a
-  // column walk needs enough rows to outweigh the partial sums that it writes for each column.
-  const bool large_planes = extent.inner >= 256 || (extent.inner >= 32 && extent.outer < 64);
-  return large_planes ? launch_sweep<PlaneWalk>(extent, pass, kind, earlier, context, samples)
-                      : launch_sweep<ColumnWalk>(extent, pass, kind, earlier, context, samples);
+  const Demand demand = {extent, kind, larger<int64_t>(wave_of_blocks() / samples, 1),
+                         Pass<T>::kSumming == Summing::kCompensated && !Pass<T>::kHasSamples};
+  if (has_large_planes(extent)) {
+    return launch_sweep(make_sweeper<PlaneWalk>(demand, pass, earlier, samples, context), context);
+  }
+  return launch_sweep(make_sweeper<ColumnWalk>(demand, pass, earlier, samples, context), context);
+}
+
+template <template <class> class Walk, class T, template <class> class First,
+          template <class> class Second>
+void sweep_twice_by(const Extent& extent, const First<T>& first_pass, const Second<T>& second_pass,
+                    Context& context) {
+  Demand demand = {extent, Sweep::kSumming, wave_of_blocks(), true};
+  const auto none = no_partials<Compute<T>>(extent.channels);
+  const auto first = make_sweeper<Walk>(demand, first_pass, none, 1, context);
+  demand.kind = Sweep::kBackwards;
+  const auto second = make_sweeper<Walk>(demand, second_pass, partials_of(first), 1, context);
+  const bool are_whole =
+      first_pass.inputs.are_whole_packs() && second_pass.inputs.are_whole_packs();
+  if (are_whole && first.plan.holds_whole_channels()) {
+    Grid grid = first.grid();
+    grid.shared_bytes = larger(grid.shared_bytes, second.grid().shared_bytes);
+    return launch(both_sweeps_kernel<T, Walk, First, Second>, grid, context, first, second);
+  }
+  launch_sweep(first, context);
+  launch_sweep(second, context);
+}
+
+// A pass that takes sums, and one that needs them. The tensor is not empty.
+template <class First, class Second>
+void sweep_twice(const Extent& extent, const First& first, const Second& second, Context& context) {
+  if (has_large_planes(extent)) return sweep_twice_by<PlaneWalk>(extent, first, second, context);
+  sweep_twice_by<ColumnWalk>(extent, first, second, context);
 }
 
 }  // namespace lrn_bn::cuda

@@ -23,39 +23,68 @@ enum class Sweep {
   kBackwards  // a second pass
 };
 
+// What things cost, in steps of a block.
+constexpr int64_t kStepsToStartAndEnd = 5;
+constexpr int64_t kStepsToLaunch = 6;
+constexpr int64_t kMostSummedSteps = 256;  // bounds the rounding error of a float sum
+
 struct Schedule {
-  int64_t tiles;
-  int64_t splits;  // blocks a tile
+  Divisor tiles;
+  Divisor blocks;  // of a sample
+  int splits;      // blocks a tile
   int steps;       // of each block
   bool backwards;
 
-  LRN_BN_HOST_DEVICE int64_t blocks() const { return tiles * splits; }
   LRN_BN_HOST_DEVICE int64_t step_stride() const { return backwards ? -splits : splits; }
+  // That of split 0.
+  int64_t first_step() const { return backwards ? int64_t{steps - 1} * splits : 0; }
 
   LRN_BN_DEVICE unsigned block_in_grid() const {
     return backwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   }
   // These take a block's number within its sample.
-  LRN_BN_DEVICE int64_t tile(unsigned block) const { return block % static_cast<unsigned>(tiles); }
-  LRN_BN_DEVICE int64_t split(unsigned block) const { return block / static_cast<unsigned>(tiles); }
-  LRN_BN_DEVICE int64_t first_step(unsigned block) const {
-    return split(block) + (backwards ? (steps - 1) * splits : 0);
-  }
+  LRN_BN_DEVICE unsigned tile(unsigned block) const { return tiles.remainder(block); }
+  LRN_BN_DEVICE unsigned split(unsigned block) const { return tiles.quotient(block); }
 };
 
-// Aims at one full wave of blocks, and at up to `waves` where each block keeps enough to do.
-inline Schedule make_schedule(int64_t tiles, int64_t steps_per_tile, int waves, Sweep kind,
-                              int64_t wave) {
-  constexpr int64_t kFewestSteps = 4;       // one batch of loads
-  constexpr int64_t kWorthwhileSteps = 32;  // hides a block's start and end
-  constexpr int64_t kMostSteps = 256;       // bounds the rounding error of a float sum
-  int64_t splits = larger(smaller(wave / tiles, steps_per_tile / kFewestSteps),
-                          smaller(waves * wave / tiles, steps_per_tile / kWorthwhileSteps));
-  splits = larger<int64_t>(splits, 1);
-  // Only a sum needs short walks, but the count of steps must fit an int.
-  splits *= ceil_div(steps_per_tile, splits * (kind == Sweep::kSumming ? kMostSteps : 1 << 24));
-  return {tiles, splits, static_cast<int>(ceil_div(steps_per_tile, splits)),
-          kind == Sweep::kBackwards};
+struct Splitting {
+  int64_t splits;
+  int64_t time;  // in steps
+};
+
+// How many blocks should share each tile, so that the last wave ends soonest. A block that has a
+// tile to itself saves `launches`.
+inline Splitting best_splitting(int64_t tiles, int64_t steps_per_tile, int64_t wave, int most_waves,
+                                int launches) {
+  constexpr int64_t kFewestSteps = 4;  // one batch of loads
+  const auto by = [&](int64_t splits) {
+    const int64_t each = ceil_div(steps_per_tile, splits) + kStepsToStartAndEnd;
+    const int64_t launching = splits > 1 ? launches * kStepsToLaunch : 0;
+    return Splitting{splits, ceil_div(tiles * splits, wave) * each + launching};
+  };
+  const int64_t most = steps_per_tile / kFewestSteps;
+  Splitting best = by(1);
+  for (int waves = 1; waves <= most_waves; ++waves) {
+    const Splitting other = by(larger<int64_t>(smaller(waves * wave / tiles, most), 1));
+    if (other.time < best.time) best = other;
+  }
+  return best;
 }
+
+inline Schedule make_schedule(int64_t tiles, int64_t steps_per_tile, int64_t splits, Sweep kind) {
+  // Only a sum needs short walks, but the count of steps must fit an int.
+  splits *=
+      ceil_div(steps_per_tile, splits * (kind == Sweep::kSumming ? kMostSummedSteps : 1 << 24));
+  return {Divisor(tiles), Divisor(tiles * splits), static_cast<int>(splits),
+          static_cast<int>(ceil_div(steps_per_tile, splits)), kind == Sweep::kBackwards};
+}
+
+// What a walk is planned for.
+struct Demand {
+  Extent extent;
+  Sweep kind;
+  int64_t wave;
+  bool may_share_a_launch;  // with the other pass, if its blocks hold whole channels
+};
 
 }  // namespace lrn_bn::cuda

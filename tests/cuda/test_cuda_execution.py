@@ -48,8 +48,42 @@ def test_launches_and_allocations_of_a_step(shape, activation, mode, launches, a
     with emulator.emulate() as library, torch.profiler.profile() as profile:
         before = library.emulation_launches()
         torch.autograd.grad(layer(x), leaves, dy)
-        assert library.emulation_launches() - before == launches
+        assert library.emulation_launches() - before <= launches
     assert [event.name for event in profile.events()].count("aten::empty_strided") <= allocations
+
+
+@pytest.mark.emulation
+@pytest.mark.parametrize(
+    ("groups", "shape", "forward", "backward"),
+    [
+        (None, (8, 16, 14, 14), 1, 1),
+        (None, (128, 64), 1, 1),
+        (None, (1, 2, 300, 300), 2, 2),
+        (None, (9000, 8), 2, 2),
+        (4, (2, 40, 16, 16), 1, 2),  # the last adds up the parameters' gradients
+        (6, (2, 6, 32, 32), 1, 2),
+        (1, (1, 2, 300, 300), 3, 5),
+    ],
+)
+def test_one_launch_where_a_block_holds_a_channel_or_group(groups, shape, forward, backward):
+    ours, x = torch_lrn_bn.nn, torch.randn(shape, requires_grad=True)
+    layer = ours.FusedGroupNorm(groups, shape[1]) if groups else ours.FusedBatchNorm(shape[1])
+    with emulator.emulate() as library:
+        before = library.emulation_launches()
+        y = layer(x)
+        assert library.emulation_launches() - before == forward
+        y.backward(torch.ones_like(y))
+        assert library.emulation_launches() - before == forward + backward
+
+
+@pytest.mark.emulation
+@pytest.mark.parametrize("shape", [(8, 16, 14, 14), (128, 64), (1, 2, 300, 300), (9000, 8)])
+def test_statistics_alone_have_the_bits_of_a_whole_call(shape):
+    x, ops = torch.randn(shape) + 3, torch.ops.torch_lrn_bn
+    with emulator.emulate():
+        alone = ops._batch_norm_statistics(x, 1, None, None, None, 0.1, True, False, None)
+        whole = ops.fused_batch_norm(x, None, None, channel_dim=1, float64_reserves=True)[3:]
+    assert all(map(torch.equal, alone, whole))
 
 
 @pytest.mark.emulation

@@ -52,6 +52,11 @@ BATCH_NORM_SHAPES = {
     "odd-planes-and-several-blocks-a-channel": (23, 2, 729),
     "aligned-planes": (3, 3, 784),
     "one-long-plane": (1, 1, 20011),
+    "one-launch-by-columns": (40, 24, 1),
+    "one-launch-by-columns-in-several-tiles": (12, 520, 1),
+    "one-launch-by-short-planes": (8, 3, 9),
+    "one-launch-by-odd-planes": (8, 3, 301),
+    "many-partial-sums-a-channel": (9000, 8, 1),
 }
 
 
@@ -95,6 +100,9 @@ def test_large_batch_norm(device, shape):
 GROUP_NORM_CASES = {
     "aligned-planes": ((2, 6, 784), 1, 2),
     "odd-planes": ((3, 4, 301), 1, 4),
+    "odd-planes-in-one-launch": ((2, 4, 301), 1, 4),
+    "more-channels-in-a-group-than-warps": ((2, 44, 49), 1, 4),
+    "several-warps-a-channel": ((1, 4, 4104), 1, 2),
     "short-planes": ((3, 40, 9), 1, 1),
     "a-long-plane": ((1, 2, 20011), 1, 1),
     "columns": ((2, 151, 40), -1, 4),

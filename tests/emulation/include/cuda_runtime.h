@@ -92,6 +92,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(
   return emulation::run_grid(*config, [&] { kernel(arguments...); });
 }
 
+inline int __clz(int value) { return value == 0 ? 32 : __builtin_clz(value); }
+
 #define EMULATION_SITE emulation::Site site = emulation::Site::here()
 
 inline void __syncthreads(EMULATION_SITE) { emulation::barrier(site); }
