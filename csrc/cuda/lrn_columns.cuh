@@ -9,7 +9,7 @@
 
 namespace lrn_bn::cuda {
 
-constexpr int kColumnBlock = 128;
+constexpr int kColumnBlock = 64;
 
 template <class T, int kPixels, int kRadius, LrnInputs kInputs>
 struct ColumnTiling {
@@ -18,6 +18,8 @@ struct ColumnTiling {
   static constexpr int kLag = kGrad ? 2 * kRadius : kRadius;
   // Channels loaded at a time.
   static constexpr int kBatch = kPixels == 1 ? (kGrad ? 8 : 20) : (kGrad || sizeof(T) > 2 ? 4 : 8);
+  // Blocks that a multiprocessor holds, at the least.
+  static constexpr int kResident = kPixels == 1 && kRadius <= 2 ? 16 : 8;
 };
 
 // The last kLength values of one pixel, oldest first. Unrolling turns the moves into renaming.
@@ -98,7 +100,8 @@ LRN_BN_DEVICE void load_channels(const T* column, int inner, int first, int end,
 
 // Within a column, channels are known by their 32-bit offsets, which keeps addressing cheap.
 template <class T, int kPixels, int kRadius, LrnInputs kInputs>
-__global__ void __launch_bounds__(kColumnBlock, kPixels == 1 && kRadius <= 2 ? 8 : 4)
+__global__ void __launch_bounds__(kColumnBlock,
+                                  ColumnTiling<T, kPixels, kRadius, kInputs>::kResident)
     lrn_columns_kernel(LrnJob<T> job, int segments, int segment_length) {
   using Tiling = ColumnTiling<T, kPixels, kRadius, kInputs>;
   constexpr int kBatch = Tiling::kBatch;
@@ -119,7 +122,7 @@ __global__ void __launch_bounds__(kColumnBlock, kPixels == 1 && kRadius <= 2 ? 8
   T* const output = opaque(job.output + column + begin);
   ColumnState<kRadius> states[kPixels] = {};
 #pragma unroll 1
-  for (int first = begin - lag; first < end + lag; first += kBatch * inner) {
+  for (int first = larger(begin - lag, 0); first < end + lag; first += kBatch * inner) {
     Pack<T, kPixels> x[kBatch], dy[kBatch] = {}, y[kBatch] = {};
     load_channels(x_column, inner, first, x_end, x);
     if constexpr (kGrad) {
@@ -128,6 +131,7 @@ __global__ void __launch_bounds__(kColumnBlock, kPixels == 1 && kRadius <= 2 ? 8
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
+      if (i % 4 == 0 && i > 0 && first + i * inner >= end + lag) return;
       float results[kPixels];
 #pragma unroll
       for (int p = 0; p < kPixels; ++p) {
@@ -145,17 +149,22 @@ template <int kPixels, int kRadius, LrnInputs kInputs, class T>
 void launch_column_segments(const LrnJob<T>& job, Context& context) {
   using Tiling = ColumnTiling<T, kPixels, kRadius, kInputs>;
   constexpr int64_t kOverlap = 2 * Tiling::kLag;
-  const int64_t full_grid = 8 * multiprocessors();
-  const int64_t channels = job.extent.channels;
+  constexpr int64_t kMostSegments = 64;
+  const int64_t wave = Tiling::kResident * multiprocessors(), channels = job.extent.channels;
   const int64_t blocks = ceil_div(job.extent.values_per_channel(), kColumnBlock * kPixels);
-  // Segments read their ends twice. Long ones even out the last wave; short ones are worth it
-  // only to fill the first.
-  const int64_t wanted =
-      larger(smaller(ceil_div(6 * full_grid, blocks), channels / (12 * kOverlap)),
-             smaller(ceil_div(full_grid, blocks), channels / (2 * kOverlap)));
-  const int64_t length =
-      round_up(ceil_div(channels, larger<int64_t>(wanted, 1)) + kOverlap, Tiling::kBatch) -
-      kOverlap;
+  // Segments read their ends twice, so they are worth it only to fill a wave. Four blocks a
+  // multiprocessor already keep the memory busy.
+  const int64_t enough = 4 * multiprocessors();
+  const auto time = [&](int64_t segments) {
+    const int64_t last_wave = blocks * segments % wave;
+    const int64_t idle = last_wave == 0 ? 0 : larger<int64_t>(enough - last_wave, 0);
+    return (blocks * segments + idle) * (ceil_div(channels, segments) + kOverlap);
+  };
+  int64_t wanted = 1;
+  for (int64_t more = 2; more <= smaller(channels / (2 * kOverlap), kMostSegments); ++more) {
+    if (time(more) < time(wanted)) wanted = more;
+  }
+  const int64_t length = round_up(ceil_div(channels, wanted), 4);
   const int segments = static_cast<int>(ceil_div(channels, length));
   launch(lrn_columns_kernel<T, kPixels, kRadius, kInputs>, {blocks * segments, kColumnBlock},
          context, job, segments, static_cast<int>(length));

@@ -15,7 +15,8 @@ struct RowTiling {
   static constexpr int kLanes = kPackSize<T>;
   static constexpr int kHaloThreads = ceil_div(kGrad ? 2 * kRadius : kRadius, kLanes);
   static constexpr int kTile = (kWarp - 2 * kHaloThreads) * kLanes;  // elements a warp writes
-  static constexpr int kTilesPerWarp = kGrad ? 2 : 4;
+  // More would take the registers of a fifth resident block, and the warps keep enough in flight.
+  static constexpr int kTilesPerWarp = kGrad ? 1 : 2;
   static constexpr int kTensors = static_cast<int>(kInputs);
 };
 
@@ -38,6 +39,18 @@ LRN_BN_DEVICE void row_window_sums(const float (&values)[kLanes], int before, in
     for (int d = 0; d < kRadius; ++d) {
       if (channel <= d) line[-1 - d] = 0;
       if (channel + kLanes + d >= channels) line[kLanes + d] = 0;
+    }
+    if (before == kRadius && after == kRadius) {
+      // Neighbouring windows share their pairs.
+#pragma unroll
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const int first_pair = lane - kRadius + ((lane - kRadius) & 1);
+        sums[lane] = line[first_pair == lane - kRadius ? lane + kRadius : lane - kRadius];
+#pragma unroll
+        for (int i = 0; i < kRadius; ++i)
+          sums[lane] += line[first_pair + 2 * i] + line[first_pair + 2 * i + 1];
+      }
+      return;
     }
 #pragma unroll
     for (int d = 1; d <= kRadius; ++d) {
@@ -107,12 +120,18 @@ __global__ void __launch_bounds__(kBlock, kRadius <= 2 ? 4 : 3)
   const int64_t warp = int64_t{blockIdx.x} * (kBlock / kWarp) + threadIdx.x / kWarp;
   const int64_t first = warp * (kTiles * Tiling::kTile) + (thread - kHalo) * Tiling::kLanes;
   Spot spots[kTiles];
-#pragma unroll
-  for (int i = 0; i < kTiles; ++i) {
-    spots[i] = spot_before<T>(first + i * Tiling::kTile, job.extent.outer * channels);
-  }
   Pack<T> packs[kTiles][Tiling::kTensors];
-  inputs.load(spots, packs);
+  if (first >= 0 && first + (kTiles - 1) * Tiling::kTile <= inputs.last_whole_pack) {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) spots[i] = {first + i * Tiling::kTile, kAllLanes<T>};
+    inputs.load_whole(spots, packs);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kTiles; ++i) {
+      spots[i] = spot_before<T>(first + i * Tiling::kTile, job.extent.outer * channels);
+    }
+    inputs.load_by_lane(spots, packs);
+  }
   // The first warp's halo starts below 0.
   int channel = (first + int64_t{channels} * (kHalo * Tiling::kLanes)) % channels;
 #pragma unroll

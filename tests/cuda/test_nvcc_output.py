@@ -17,7 +17,9 @@ DIRECTORY = emulator.ROOT / "build" / "nvcc"
 SOURCES = sorted(emulator.SOURCES.glob("cuda/*.cu"))
 # Where NVIDIA's packages put cuobjdump and nvdisasm.
 TOOLS = list(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin"))
-ARCHITECTURES = ["80", "90"]
+# Each with a C++ standard: torch builds with 17 before 2.13, and with 20 from then on.
+ARCHITECTURES = {"80": "c++17", "90": "c++20"}
+NORM_KERNELS = ("sweep_kernel", "both_sweeps_kernel", "whole_groups_kernel")
 # Bytes in a load, where a main loop does not have 16. See "Kernels" in docs/contributing/cuda.md.
 NARROWER = {
     r"lrn_columns_kernel<B?Float16, 4,": 8,
@@ -37,7 +39,8 @@ def compiled(request):
     for source in SOURCES:
         name = source.stem
         flags = [*cuda_toolkit.NVCC_FLAGS, f"-arch=sm_{request.param}", "-Werror=all-warnings"]
-        flags += ["-std=c++20", f"-I{emulator.SOURCES}", "-MMD", "-MF", f"{name}.ptx.d"]
+        flags += [f"-std={ARCHITECTURES[request.param]}", f"-I{emulator.SOURCES}"]
+        flags += ["-MMD", "-MF", f"{name}.ptx.d"]
         to_ptx = shlex.join([str(nvcc), *flags, "-ptx", str(source)])
         assemble = shlex.join([str(nvcc), f"-arch=sm_{request.param}", "-cubin", "-Xptxas=-v"])
         report = f"{assemble} {name}.ptx 2> {name}.txt || (cat {name}.txt; false)"
@@ -69,7 +72,7 @@ def branches_for_each_element(cubin):
         body.split("(")[0]: len(re.findall(r"\bBSSY\b", body))
         for body in demangled(listing).split("Function : ")[1:]
     }
-    narrow = [name for name in counts if re.match("sweep_kernel<B?Float16", name)]
+    narrow = [name for name in counts if re.match(f"({'|'.join(NORM_KERNELS)})<B?Float16", name)]
     assert len(narrow) in (8, 12)
     return [n for n in narrow if counts[n] >= counts[re.sub("B?Float16", "float", n)] + 8]
 
@@ -114,15 +117,15 @@ def test_main_loops_load_and_store_16_bytes_at_a_time(compiled):
         family = name.split("<")[0]
         checked.add(family)
         # The others make one visit a thread.
-        code = loops_in(body) if family in ("sweep_kernel", "lrn_columns_kernel") else [body]
+        code = loops_in(body) if family in (*NORM_KERNELS, "lrn_columns_kernel") else [body]
         if "ShiftedSumsPass" not in name:
             code = [part for part in code if width in store_widths(part)]
         most_loads = max((load_widths(part).count(width) for part in code), default=0)
-        assert most_loads >= (2 if family == "relu_kernel" else 4), name
-    assert checked == {"sweep_kernel", "lrn_rows_kernel", "lrn_columns_kernel", "relu_kernel"}
+        assert most_loads >= (2 if family in ("relu_kernel", "lrn_rows_kernel") else 4), name
+    assert checked == {*NORM_KERNELS, "lrn_rows_kernel", "lrn_columns_kernel", "relu_kernel"}
 
 
-@pytest.mark.parametrize("source", ["batch_norm", "batch_norm_grad", "table_phases"])
+@pytest.mark.parametrize("source", ["batch_norm", "batch_norm_grad", "table_phases", "group_norm"])
 def test_no_activation_branches_for_each_element(compiled, source):
     assert branches_for_each_element(compiled[2] / f"{source}.cubin") == []
 
