@@ -14,12 +14,12 @@ import torch_lrn_bn as tlb
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
-def seeds(quick):
+def seeds(quick, *others):
     slow = [
         pytest.param(range(first, first + 100), marks=pytest.mark.slow)
         for first in range(0, 2000, 100)
     ]
-    return pytest.mark.parametrize("seeds", [range(quick), *slow], ids=str)
+    return pytest.mark.parametrize("seeds", [range(quick), *others, *slow], ids=str)
 
 
 @seeds(240)
@@ -77,7 +77,7 @@ def test_save_memory_changes_no_bit_and_raises_no_peak(seeds):
         check_saving(model, model.__call__)
 
 
-@seeds(60)
+@seeds(60, (669, 903, 1741))  # these have branches that lead nowhere
 def test_nor_does_it_through_the_backend(seeds):
     for seed in seeds:
         torch.compiler.reset()

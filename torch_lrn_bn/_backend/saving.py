@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from .. import _compat
 from .._memory.block import IN_A_TRANSFORM, IN_GRAPH, Block, Notice, is_saving, open_blocks
+from .._memory.hooks import set_dead_end
 from .._memory.in_dynamo import save_memory_here
 from .._memory.offers import CheapOp, Held
 from .._patterns import function_of
@@ -42,6 +43,15 @@ def _possibly_saved(graph: fx.Graph) -> set[fx.Node]:
     return saved
 
 
+def _dead_ends(graph: fx.Graph) -> list[fx.Node]:
+    """The calls whose results reach no output. A recipe cannot count on what they keep."""
+    live: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op == "output" or node in live:
+            live.update(node.all_input_nodes)
+    return [node for node in graph.nodes if node.op.startswith("call") and node not in live]
+
+
 def _cheap_op(node: fx.Node, accesses: Accesses, may_be_saved: bool) -> CheapOp | None:
     name, function = name_of_call(node), function_of(node)
     if name not in _CHEAP or function is None or tensor_of(node) is None:
@@ -70,10 +80,20 @@ def with_cheap_recipes(module: fx.GraphModule, accesses: Accesses, plain: Graph)
         for node, op in cheap.items():
             twin = twins[node]
             twin.op, twin.target, twin.args = "call_function", _named(op), (held, *twin.args)
+        for node in _dead_ends(module.graph):
+            with graph.inserting_before(twins[node]):
+                graph.call_function(set_dead_end, (True,))
+            with graph.inserting_after(twins[node]):
+                graph.call_function(set_dead_end, (False,))
         return fx.GraphModule(module, graph).forward
 
     def run(*inputs: object) -> object:
-        return saving()(Held(), *inputs) if open_blocks and is_saving() else plain(*inputs)
+        if not (open_blocks and is_saving()):
+            return plain(*inputs)
+        try:
+            return saving()(Held(), *inputs)
+        finally:
+            set_dead_end(False)
 
     return run
 

@@ -55,6 +55,7 @@ class _State(threading.local):
         self.newest: Recipe | None = None  # a norm's, until its own saved tensors come
         self.kept_by_ops, self.kept_by_recipes = Keepers(), Keepers()
         self.packed: list[Packed] | None = None  # while someone listens
+        self.is_in_dead_end = False  # what is saved now is freed before backward
 
     def note(self, obstacle: str) -> None:
         for tally in self.tallies:
@@ -62,6 +63,10 @@ class _State(threading.local):
 
 
 state = _State()
+
+
+def set_dead_end(is_in: bool) -> None:
+    state.is_in_dead_end = is_in
 
 
 def use_of(tensor: Tensor, in_passing: bool = False) -> Use | None:
@@ -85,7 +90,9 @@ def _source_for(tensor: Tensor) -> Kept | Use:
         count_as_saved(use.recipe)
         return use
     # A parameter's `data` may be another by backward, as under sharding and offloading.
-    state.kept_by_ops.add(kept := Kept(tensor if isinstance(tensor, Parameter) else memory))
+    kept = Kept(tensor if isinstance(tensor, Parameter) else memory)
+    if not state.is_in_dead_end:
+        state.kept_by_ops.add(kept)
     return kept
 
 

@@ -86,6 +86,9 @@ class CheapOp:
         own = [(each, each.source.tensor) for each in packed if isinstance(each.source, Kept)]
         compute = _computation(self.function, args, kwargs, result.device.type)
         if recipe := self._recipe(result, compute, operands, op_saves=bool(packed)):
+            # Letting go of what the op itself keeps would free nothing.
+            storages = [tensor.untyped_storage() for _, tensor in own if plain(tensor) is not None]
+            recipe.lets_go = any(each.untyped_storage() not in storages for each in operands)
             held[result.untyped_storage()] = recipe
             state.recipes[result.untyped_storage()] = weakref.ref(recipe)
             for each, tensor in own:
