@@ -102,9 +102,7 @@ def _record(findings: Sequence[Finding], place: tuple[str, int], ends_its_frame:
     model.has_converted |= any(row.converted or row.reason == LEFT_TO_INDUCTOR for row in rows)
     is_whole = ends_its_frame and len(running) <= 1
     reasons = [row.reason for row in rows] + list(model.unseen.values()) * is_whole
-    may_yet_convert = (
-        not is_whole and _UNSEEN in model.unseen.values() and not _has_kernels(findings)
-    )
+    may_yet_convert = _UNSEEN in model.unseen.values() and not _has_kernels(findings)
     if reasons and not (model.has_converted or model.has_warned or may_yet_convert):
         model.has_warned = True
         message = f"the torch_lrn_bn backend has left every norm that it met: {reasons[0]}"

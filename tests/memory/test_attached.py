@@ -315,6 +315,7 @@ def test_an_output_is_freed_without_the_cycle_collector():
         gc.enable()
 
 
+@pytest.mark.filterwarnings("error:the torch_lrn_bn backend")
 def test_a_graph_break_in_a_helper_does_not_end_the_pass():
     def helper(x):
         torch._dynamo.graph_break()
