@@ -258,6 +258,12 @@ def test_an_activation_in_place_saves_as_much_under_a_profiler():
     assert torch.equal(*actual, *expected)
 
 
+def test_the_warning_names_frozen_norms():
+    model = Network(lambda: nn.BatchNorm2d(8).requires_grad_(False), nn.ReLU).eval()
+    with pytest.warns(UserWarning, match="frozen"), tlb.save_memory():
+        converted(model)(torch.randn(SHAPE))
+
+
 CHEAP = {
     "cat": (lambda y, x: torch.cat([y, x.cos()], 3), 2),
     "upsampling": (lambda y, x: F.interpolate(x.cos(), scale_factor=2, mode="bilinear"), 4),

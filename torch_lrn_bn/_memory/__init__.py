@@ -2,6 +2,7 @@
 
 from .attached import SaveMemoryHook, attach, detach, is_attached
 from .block import SavedMemory, is_saving, open_blocks, save_memory
+from .hooks import note
 from .offers import offer_recipe
 
 __all__ = [
@@ -11,6 +12,7 @@ __all__ = [
     "detach",
     "is_attached",
     "is_saving",
+    "note",
     "offer_recipe",
     "open_blocks",
     "save_memory",

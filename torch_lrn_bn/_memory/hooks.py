@@ -65,6 +65,10 @@ class _State(threading.local):
 state = _State()
 
 
+def note(obstacle: str) -> None:
+    state.note(obstacle)
+
+
 def set_dead_end(is_in: bool) -> None:
     state.is_in_dead_end = is_in
 

@@ -27,8 +27,11 @@ def save(
     # notices a layer that is fused in one of its two runs and not in the other.
     ctx.save_for_backward(*(saved[::-1] if activation else saved))
     ctx.norm = (norm, activation, negative_slope, wanted)
-    if keeps_x and _memory.open_blocks and _memory.is_saving():
-        _offer_recipe(ctx, norm, tail, values, y, keeps_side)
+    if _memory.open_blocks and _memory.is_saving():
+        if keeps_x:
+            _offer_recipe(ctx, norm, tail, values, y, keeps_side)
+        else:
+            _memory.note("its norms are frozen, and keep no input to compute their outputs from")
 
 
 def _offer_recipe(
