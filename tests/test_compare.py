@@ -185,3 +185,17 @@ def test_a_bad_argument_gets_one_line(monkeypatch, capsys, arguments, message):
         command(monkeypatch, "compare", *arguments.split())
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+def test_convert_fuses_as_much_after_something_has_been_compiled():
+    class Nested(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x)
+
+    blocks = [Nested(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.SiLU()) for _ in range(4)]
+    model, x = Nested(*blocks), torch.randn(4, 8, 64, 64)
+    torch.compile(nn.Conv2d(8, 8, 1), backend="eager")(x)
+    for _ in range(2):
+        rows = tlb.compare(model, (x,), seconds=60, progress=False).rows
+        assert rows["convert"].peak == pytest.approx(rows["backend"].peak, abs=0.02)
+        assert rows["convert"].peak < 0.9

@@ -30,6 +30,11 @@ def _compiled_codes() -> dict[int, CodeType]:
     return {id(code): code for reference in references if (code := reference()) is not None}
 
 
+def _may_be_compiled(function: FunctionType) -> bool:
+    """Dynamo looks at `Module.__call__` and passes on. The routes know its frames by their code."""
+    return function.__module__ != torch.nn.Module.__module__
+
+
 @contextlib.contextmanager
 def compiling_apart() -> Iterator[None]:
     """What Dynamo compiles in here is forgotten, and what it had compiled before is untouched.
@@ -44,7 +49,9 @@ def compiling_apart() -> Iterator[None]:
     known, known_shapes = _compiled_codes(), shapes._CODE_STATE
     users = gc.get_referrers(*known.values()) if known else []
     swapped = {
-        f: f.__code__ for f in users if isinstance(f, FunctionType) and id(f.__code__) in known
+        f: f.__code__
+        for f in users
+        if isinstance(f, FunctionType) and id(f.__code__) in known and _may_be_compiled(f)
     }
     for function, code in swapped.items():
         function.__code__ = code.replace()
