@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from peaks import peak_bytes
 
+import torch_lrn_bn as tlb
+
 pytestmark = pytest.mark.filterwarnings("ignore:save_memory")
 
 
@@ -43,3 +45,16 @@ def test_a_result_that_no_op_saves_keeps_no_input_alive(join, grow):
         call(x).backward()
         peaks.append(peak_bytes(lambda call=call: call(x).backward()))
     assert peaks[1] <= 1.02 * peaks[0]
+
+
+def test_max_pooling_runs_once_for_its_output_and_its_indices():
+    compiled = torch.compile(
+        lambda x: F.max_pool2d(F.group_norm(x, 2).relu(), 2).sin(), backend="torch_lrn_bn"
+    )
+    x = torch.randn(4, 8, 32, 32, requires_grad=True)
+    with tlb.save_memory():
+        loss = compiled(x).sum()
+    with torch.profiler.profile() as profile:
+        actual = torch.autograd.grad(loss, x)
+    assert [e.name for e in profile.events()].count("aten::max_pool2d_with_indices") == 1
+    assert torch.equal(*actual, *torch.autograd.grad(compiled(x).sum(), x))

@@ -85,6 +85,13 @@ class CheapOp:
             return
         own = [(each, each.source.tensor) for each in packed if isinstance(each.source, Kept)]
         compute = _computation(self.function, args, kwargs, result.device.type)
+        for each, tensor in own if self.name.startswith("max_pool") else ():
+            if tensor.dtype == torch.int64 and tensor.shape == result.shape:
+                both = getattr(torch.nn.functional, f"{self.name}_with_indices")
+                pooling = _MaxPooling(_computation(both, args, kwargs, result.device.type))
+                if recipe := self._recipe(tensor, pooling.indices, operands, op_saves=True):
+                    _redirect(each, tensor, recipe)
+                    compute = pooling.output
         if recipe := self._recipe(result, compute, operands, op_saves=bool(packed)):
             # Letting go of what the op itself keeps would free nothing.
             storages = [tensor.untyped_storage() for _, tensor in own if plain(tensor) is not None]
@@ -93,10 +100,6 @@ class CheapOp:
             state.recipes[result.untyped_storage()] = weakref.ref(recipe)
             for each, tensor in own:
                 _redirect(each, tensor, recipe)
-        for each, tensor in own if self.name.startswith("max_pool") else ():
-            if tensor.dtype == torch.int64 and tensor.shape == result.shape:
-                find = _computation(_indices_of(self.name), args, kwargs, result.device.type)
-                _redirect(each, tensor, self._recipe(tensor, find, operands, op_saves=True))
 
     def _recipe(
         self, output: Tensor, compute: Callable[..., Tensor], operands: list[Tensor], op_saves: bool
@@ -135,16 +138,27 @@ def _is_all_its_own(result: Tensor, operands: list[Tensor]) -> bool:
     return is_new and storage.nbytes() == result.nbytes
 
 
-def _redirect(packed: Packed, tensor: Tensor, recipe: Recipe | None) -> None:
+def _redirect(packed: Packed, tensor: Tensor, recipe: Recipe) -> None:
     """For what an op saved of its own results, before they had recipes."""
-    if recipe is not None and (use := recipe.use_for(tensor)) is not None:
+    if (use := recipe.use_for(tensor)) is not None:
         packed.source = use
         count_as_saved(recipe)
 
 
-def _indices_of(max_pool: str) -> Callable[..., Tensor]:
-    with_indices = getattr(torch.nn.functional, f"{max_pool}_with_indices")
-    return lambda *args, **kwargs: with_indices(*args, **kwargs)[1]
+class _MaxPooling:
+    """It is slow, so the call that gives the output again keeps the indices, which are due next."""
+
+    def __init__(self, with_indices: Callable[..., Any]) -> None:
+        self._with_indices = with_indices
+        self._indices: Tensor | None = None
+
+    def output(self, x: Tensor) -> Tensor:
+        output, self._indices = self._with_indices(x)
+        return output
+
+    def indices(self, x: Tensor) -> Tensor:
+        indices, self._indices = self._indices, None
+        return self._with_indices(x)[1] if indices is None else indices
 
 
 def _computation(
