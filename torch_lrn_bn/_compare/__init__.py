@@ -16,7 +16,7 @@ from .trial import Trial
 
 __all__ = ["DEFAULT_SECONDS", "Comparison", "ComparisonRow", "compare"]
 
-DEFAULT_SECONDS = 120.0
+DEFAULT_SECONDS = 150.0
 
 
 def compare(
