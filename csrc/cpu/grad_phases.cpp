@@ -11,6 +11,8 @@ struct GradReader {
   using Formulas = Activations<VectorMath<Compute<T>>>;
   static constexpr bool kMayReadY = output_tells_slope(kActivation, 0);
 
+  // Never make one const: GCC then keeps it on the stack, and with AVX2 copies it by halves, which
+  // doubles the time of a pass.
   struct Values {
     V centered, z, dy, dz;
   };
@@ -24,13 +26,13 @@ struct GradReader {
 
   template <class Place>
   LRN_BN_INLINE Values operator()(Place place, const V* coefficients, V gain) const {
-    const V centered = load(x, place) - coefficients[kMean];
+    V centered = load(x, place) - coefficients[kMean];
     V z = fma(centered, gain, coefficients[kOffset]);
     if (LRN_BN_UNLIKELY(third != nullptr)) {
       const V other = load(third, place);
       z = kMayReadY && third_is_y ? other : z + other;
     }
-    const V gradient = load(dy, place);
+    V gradient = load(dy, place);
     return {centered, z, gradient,
             Formulas::gradient(kActivation, gradient, z, coefficients[kLeak])};
   }
@@ -60,7 +62,7 @@ struct SumsPass {
 
   template <class Place>
   LRN_BN_INLINE void operator()(Place place, const V* coefficients, V* sums) const {
-    const auto values = read(place, coefficients, coefficients[kGain]);
+    auto values = read(place, coefficients, coefficients[kGain]);
     if (is_costly(kActivation) && stash != nullptr) store(stash, values.dz, place);
     if (LRN_BN_UNLIKELY(writes)) {
       if (dz != nullptr) store(dz, values.dz, place);
@@ -99,7 +101,7 @@ struct CorrectedDxPass {
 
   template <class Place>
   LRN_BN_INLINE void operator()(Place place, const V* coefficients, V*) const {
-    const auto values = read(place, coefficients, coefficients[kWeight] * coefficients[kGain]);
+    auto values = read(place, coefficients, coefficients[kWeight] * coefficients[kGain]);
     dx.store(corrected_dx(values.dz, values.centered, coefficients), place);
   }
 };
