@@ -23,7 +23,7 @@ from .placeholder import wait_for_activation
 from .sites import Site, current_stack, kind, meets_another_norm, running_site, site_obstacle
 
 _FORMAT_1_HOOK_ID = -0x4C524E
-# Waiting costs more than it saves on fewer elements than these. docs/performance.md has the method.
+# Waiting costs more than it saves on fewer elements; see docs/contributing/benchmarks.md.
 _FEWEST_IN_TRAINING = 1 << 17
 _FEWEST_IN_INFERENCE = 1 << 21
 
