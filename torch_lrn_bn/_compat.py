@@ -174,6 +174,11 @@ def is_only_finding_examples() -> bool:
     return torch.compiler.is_compiling() and _make_fx()[1] is None
 
 
+def is_dry_run() -> bool:
+    """On fake tensors, with nothing recording. Unlike `is_compiling`, this holds in torch 2.10."""
+    return torch._guards.detect_fake_mode() is not None and _make_fx()[1] is None
+
+
 def ends_its_frame(module: fx.GraphModule) -> bool:
     """Of Dynamo's graph: whether it ends at a return, rather than at a graph break."""
     return not getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
