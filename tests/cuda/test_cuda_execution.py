@@ -48,7 +48,7 @@ def test_launches_and_allocations_of_a_step(shape, activation, mode, launches, a
     with emulator.emulate() as library, torch.profiler.profile() as profile:
         before = library.emulation_launches()
         torch.autograd.grad(layer(x), leaves, dy)
-        assert library.emulation_launches() - before <= launches
+        assert library.emulation_launches() - before == launches
     assert [event.name for event in profile.events()].count("aten::empty_strided") <= allocations
 
 
