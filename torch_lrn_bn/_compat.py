@@ -169,11 +169,6 @@ def never_a_compiled_frame(function: _Function) -> _Function:
     return function
 
 
-def is_only_finding_examples() -> bool:
-    """In a function that Dynamo takes as one node: whether Dynamo itself is calling it."""
-    return torch.compiler.is_compiling() and _make_fx()[1] is None
-
-
 def is_dry_run() -> bool:
     """On fake tensors, with nothing recording. Unlike `is_compiling`, this holds in torch 2.10."""
     return torch._guards.detect_fake_mode() is not None and _make_fx()[1] is None

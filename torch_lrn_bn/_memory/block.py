@@ -12,7 +12,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from .. import _compat
-from .hooks import Tally, hooks, state
+from .hooks import Tally, hooks, note, state
 
 open_blocks: list[None] = []  # of all threads: a test that is quicker than `is_saving`
 _OTHER_HOOKS = "its norms run in a checkpoint, or under other hooks for saved tensors"
@@ -75,7 +75,7 @@ def is_saving() -> bool:
         return False
     if _compat.saved_tensor_hooks() == hooks():
         return True
-    state.note(_OTHER_HOOKS)
+    note(_OTHER_HOOKS)
     return False
 
 

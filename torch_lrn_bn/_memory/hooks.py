@@ -57,16 +57,13 @@ class _State(threading.local):
         self.packed: list[Packed] | None = None  # while someone listens
         self.is_in_dead_end = False  # what is saved now is freed before backward
 
-    def note(self, obstacle: str) -> None:
-        for tally in self.tallies:
-            tally.obstacle = obstacle
-
 
 state = _State()
 
 
 def note(obstacle: str) -> None:
-    state.note(obstacle)
+    for tally in state.tallies:
+        tally.obstacle = obstacle
 
 
 def set_dead_end(is_in: bool) -> None:

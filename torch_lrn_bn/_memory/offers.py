@@ -10,7 +10,7 @@ from torch import Tensor, UntypedStorage
 from torch.fx.node import map_aggregate
 
 from .. import _samples
-from .hooks import Packed, count_as_saved, state, use_of
+from .hooks import Packed, count_as_saved, note, state, use_of
 from .saved import Kept, Recipe, Use, plain
 
 # A residual output needs the one before it. These bound the recursion and what is alive at once.
@@ -36,9 +36,9 @@ def offer_recipe(
     given = (output, x) if side_input is None else (output, x, side_input)
     tensors = [memory for memory in map(plain, given) if memory is not None]
     if len(tensors) < len(given):
-        state.note("its tensors are of a subclass with ops of its own")
+        note("its tensors are of a subclass with ops of its own")
         return
-    state.note("no op keeps a norm's output as the norm made it: it is cast or overwritten first")
+    note("no op keeps a norm's output as the norm made it: it is cast or overwritten first")
     output, *operands = tensors
     inputs = [use_of(tensor) or Kept(tensor) for tensor in operands]
     # A recipe must keep nothing more alive.
