@@ -1,6 +1,6 @@
 // LRN with a narrow window on channels-first data.
 //
-// A thread takes a few adjacent pixels through a segment of the channels, with the window in
+// A thread takes a pack of adjacent pixels through a segment of the channels, with the window in
 // registers, so a warp reads and writes contiguous runs of each plane. Where planes do not start
 // on a pack boundary, a thread takes one pixel and makes up for it with more loads in flight.
 #pragma once
@@ -17,9 +17,12 @@ struct ColumnTiling {
   // How far the output trails the x just read.
   static constexpr int kLag = kGrad ? 2 * kRadius : kRadius;
   // Channels loaded at a time.
-  static constexpr int kBatch = kPixels == 1 ? (kGrad ? 8 : 20) : (kGrad || sizeof(T) > 2 ? 4 : 8);
-  // Blocks that a multiprocessor holds, at the least.
-  static constexpr int kResident = kPixels == 1 && kRadius <= 2 ? 16 : 8;
+  static constexpr int kBatch = kPixels > 1 ? 4 : kGrad ? 8 : 20;
+  // Blocks that a multiprocessor holds, at the least. Eight pixels' gradients take many registers.
+  static constexpr int kResident = kPixels == 1 && kRadius <= 2 ? 16
+                                   : kPixels < 8 || !kGrad      ? 8
+                                   : kInputs == LrnInputs::kXDy ? 6
+                                                                : 4;
 };
 
 // The last kLength values of one pixel, oldest first. Unrolling turns the moves into renaming.
@@ -172,13 +175,11 @@ void launch_column_segments(const LrnJob<T>& job, Context& context) {
 
 template <int kRadius, LrnInputs kInputs, class T>
 void launch_lrn_columns(const LrnJob<T>& job, Context& context) {
-  // The windows of more pixels, or of a larger radius, would not fit in registers.
+  // A pack's windows of a larger radius would not fit in registers.
   if constexpr (kRadius <= 2) {
-    constexpr int kPixels = 4;
-    const auto aligned = [](const T* data) { return is_aligned(data, kPixels * sizeof(T)); };
-    if (job.extent.inner % kPixels == 0 && aligned(job.x) && aligned(job.dy) && aligned(job.y) &&
-        aligned(job.output)) {
-      return launch_column_segments<kPixels, kRadius, kInputs>(job, context);
+    if (job.extent.inner % kPackSize<T> == 0 && is_aligned(job.x) && is_aligned(job.dy) &&
+        is_aligned(job.y) && is_aligned(job.output)) {
+      return launch_column_segments<kPackSize<T>, kRadius, kInputs>(job, context);
     }
   }
   launch_column_segments<1, kRadius, kInputs>(job, context);

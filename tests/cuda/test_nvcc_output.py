@@ -22,7 +22,6 @@ ARCHITECTURES = {"80": "c++17", "90": "c++20"}
 NORM_KERNELS = ("sweep_kernel", "both_sweeps_kernel", "whole_groups_kernel")
 # Bytes in a load, where a main loop does not have 16. See "Kernels" in docs/contributing/cuda.md.
 NARROWER = {
-    r"lrn_columns_kernel<B?Float16, 4,": 8,
     r"lrn_columns_kernel<\w+, 1,|lrn_general_kernel|finish_kernel|running_stats_kernel": None,
     r"groups_kernel|parameter_grads_kernel": None,
 }

@@ -174,7 +174,7 @@ LRN_CASES = {
     "rows-shorter-than-a-pack": ((401, 3, 1), 2, 1),
     "rows-with-a-halo-of-several-packs": ((75, 16, 1), 5, 4),
     "odd-rows-with-a-halo-of-several-packs": ((75, 13, 1), 3, 5),
-    "columns-of-packs-in-segments": ((3, 41, 180), 2, 1),
+    "columns-of-packs-in-segments": ((3, 41, 184), 2, 1),
     "columns-of-odd-planes-in-segments": ((2, 67, 81), 2, 2),
     "columns-with-a-medium-window": ((2, 90, 72), 4, 5),
     "general-rows": ((70, 100, 1), 6, 1),
@@ -193,7 +193,7 @@ def test_lrn(device, dtype, case):
 
 
 @each_dtype
-@cases("shape", {"rows": (33, 24, 1), "columns": (2, 9, 36)})
+@cases("shape", {"rows": (33, 24, 1), "columns": (2, 9, 40)})
 def test_lrn_of_misaligned_views(device, dtype, shape):
     for offsets in [(1, 0), (0, 3)]:
         check_lrn(*operands(2, shape, dtype, device, offsets), 2, 1.0, 0.5, 0.6, 1)
