@@ -18,7 +18,7 @@ int current_thread();
 // Abandons the running block.
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
-// shared_memory.cpp
+// memory.cpp
 
 void reset_shared_memory(size_t bytes);
 void note_barrier();
