@@ -103,7 +103,7 @@ void forward(const BatchNormArgs& args, Context& context) {
                                  {args.activation, static_cast<Compute<T>>(args.negative_slope)},
                                  static_cast<T*>(args.y),
                                  finish};
-  if (reduces) return sweep_twice(extent, sums_pass<T>(args.x, extent), pass, context);
+  if (reduces) return sweep_twice(extent, sums_pass<T>(args.x, extent), pass, pass, context);
   sweep(extent, pass, Sweep::kBackwards, no_partials<Compute<T>>(extent.channels), context);
 }
 

@@ -146,8 +146,11 @@ void backward(const BatchNormGradArgs& args, Context& context) {
     if (takes_sums(args.phases)) finish_channels(partials, finish, context);
     return;
   }
-  TrainingDxPass<T> second = {
-      inputs_of<T>(again, extent), {again, args.negative_slope}, nullptr, dx, finish};
+  const auto dx_pass = [&](const GradTensors& from) {
+    return TrainingDxPass<T>{
+        inputs_of<T>(from, extent), {from, args.negative_slope}, nullptr, dx, finish};
+  };
+  TrainingDxPass<T> second = dx_pass(again);
   if (args.phases == GradPhases::kApplyGathered) {
     sweep(extent, second, Sweep::kBackwards, none, context);
     return;
@@ -155,7 +158,7 @@ void backward(const BatchNormGradArgs& args, Context& context) {
   first.dx = nullptr;
   // A dz that is not read again would only push the inputs out of L2.
   if (!rereads_dz<T>(tensors)) std::swap(first.dz, second.dz);
-  sweep_twice(extent, first, second, context);
+  sweep_twice(extent, first, second, rereads_dz<T>(tensors) ? dx_pass(tensors) : second, context);
 }
 
 }  // namespace

@@ -175,20 +175,18 @@ void backward(const GroupNormGradArgs& args, Context& context) {
   const Tabled<T> tabled = tabled_for<T>(args.norm.groups, context);
   GradTensors first = args.tensors;
   first.dx = nullptr;
-  const GradTensors second = for_second_pass<T>(args.tensors);
   const bool of_slopes = args.slope_terms != nullptr;
   const FinishGroupSums<F> step = {args, tabled.sample.channels, tabled.table};
   const auto sums = sums_pass(tabled, first, of_slopes);
-  const auto dx = dx_pass(tabled, second);
-  const bool are_whole = sums.inputs.are_whole_packs() && dx.inputs.are_whole_packs();
-  if (const auto plan = GroupPlan<T>::of(args.norm.groups); plan && are_whole) {
+  if (const auto plan = GroupPlan<T>::of(args.norm.groups); plan && sums.inputs.are_whole_packs()) {
     const ReadStatistics<F> start = {args.norm, tabled.table};
+    const auto dx = dx_pass(tabled, args.tensors);  // not from dz: see `sweep_twice`
     return launch_whole_groups(*plan, start, sums, 1 + of_slopes, step, dx, context);
   }
   read_statistics(args.norm, tabled, context);
   const auto partials = sum_gradients(tabled, first, of_slopes, context);
   for_groups(tabled, partials, 1 + of_slopes, args.norm.groups.size, step, context);
-  write_corrected_dx(tabled, second, context);
+  write_corrected_dx(tabled, for_second_pass<T>(args.tensors), context);
 }
 
 // Lane i of every warp works for one value, and so do all lanes where the gradient has just one.

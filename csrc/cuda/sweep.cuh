@@ -121,15 +121,16 @@ Partials<F> sweep(const Extent& extent, const Pass<T>& pass, Sweep kind, const P
 template <template <class> class Walk, class T, template <class> class First,
           template <class> class Second>
 void sweep_twice_by(const Extent& extent, const First<T>& first_pass, const Second<T>& second_pass,
-                    Context& context) {
+                    const Second<T>& in_same_launch, Context& context) {
   Demand demand = {extent, Sweep::kSumming, wave_of_blocks(), true};
   const auto none = no_partials<Compute<T>>(extent.channels);
   const auto first = make_sweeper<Walk>(demand, first_pass, none, 1, context);
   demand.kind = Sweep::kBackwards;
-  const auto second = make_sweeper<Walk>(demand, second_pass, partials_of(first), 1, context);
+  auto second = make_sweeper<Walk>(demand, second_pass, partials_of(first), 1, context);
   const bool are_whole =
-      first_pass.inputs.are_whole_packs() && second_pass.inputs.are_whole_packs();
+      first_pass.inputs.are_whole_packs() && in_same_launch.inputs.are_whole_packs();
   if (are_whole && first.plan.holds_whole_channels()) {
+    second.pass = in_same_launch;
     Grid grid = first.grid();
     grid.shared_bytes = larger(grid.shared_bytes, second.grid().shared_bytes);
     return launch(both_sweeps_kernel<T, Walk, First, Second>, grid, context, first, second);
@@ -138,11 +139,16 @@ void sweep_twice_by(const Extent& extent, const First<T>& first_pass, const Seco
   launch_sweep(second, context);
 }
 
-// A pass that takes sums, and one that needs them. The tensor is not empty.
+// A pass that takes sums, and one that needs them. The tensor is not empty. `in_same_launch` stands
+// for the second where one launch runs both. It must read no tensor that the first writes: a block
+// also loads packs that are not its own.
 template <class First, class Second>
-void sweep_twice(const Extent& extent, const First& first, const Second& second, Context& context) {
-  if (has_large_planes(extent)) return sweep_twice_by<PlaneWalk>(extent, first, second, context);
-  sweep_twice_by<ColumnWalk>(extent, first, second, context);
+void sweep_twice(const Extent& extent, const First& first, const Second& second,
+                 const Second& in_same_launch, Context& context) {
+  if (has_large_planes(extent)) {
+    return sweep_twice_by<PlaneWalk>(extent, first, second, in_same_launch, context);
+  }
+  sweep_twice_by<ColumnWalk>(extent, first, second, in_same_launch, context);
 }
 
 }  // namespace lrn_bn::cuda
