@@ -1,6 +1,6 @@
 """Builds the CUDA sources for the host, and sends CPU tensors to them.
 
-There are two builds, as their instrumentation does not mix. The traced one checks shared memory
+There are two builds, as their instrumentation does not mix. The traced one checks for races
 and alignment, and reports through the launch's error. The sanitized one runs under ASan and UBSan
 in a process that has `sanitizer_environment()`.
 """

@@ -8,6 +8,10 @@ namespace {
 using lrn_bn::cuda::kWholeWarp;
 using lrn_bn::cuda::shared_memory;
 
+__attribute__((no_sanitize("thread"), noinline)) void write_unseen(int* to, int value) {
+  *to = value;
+}
+
 // Each is launched with room for 64 ints in `out`.
 const std::map<std::string, void (*)(int*)> kKernels = {
     {"shuffles",
@@ -22,8 +26,13 @@ const std::map<std::string, void (*)(int*)> kKernels = {
        out[me] = __ballot_sync(kWholeWarp, me < 3) * 100 + __any_sync(kWholeWarp, me == 40) * 10 +
                  __all_sync(kWholeWarp, me != 40);
      }},
-    {"last_thread_wins", [](int* out) { out[0] = threadIdx.x; }},
-    {"last_block_wins", [](int* out) { out[0] = blockIdx.x; }},
+    {"last_thread_wins", [](int* out) { write_unseen(out, threadIdx.x); }},
+    {"last_block_wins", [](int* out) { write_unseen(out, blockIdx.x); }},
+    {"threads_write_one_word", [](int* out) { out[blockIdx.x] = threadIdx.x; }},
+    {"read_another_blocks_output",
+     [](int* out) {
+       if (threadIdx.x == 0) out[blockIdx.x] = out[0] + 1;
+     }},
     {"barrier_after_return",
      [](int*) {
        if (threadIdx.x != 7) __syncthreads();
@@ -53,7 +62,7 @@ const std::map<std::string, void (*)(int*)> kKernels = {
      [](int* out) {
        if (blockIdx.x == 0) shared_memory<int>()[threadIdx.x] = 1;
        __syncthreads();
-       out[threadIdx.x] = shared_memory<int>()[threadIdx.x];
+       write_unseen(out, shared_memory<int>()[threadIdx.x]);
      }},
     {"overwrite_while_others_read",
      [](int*) {

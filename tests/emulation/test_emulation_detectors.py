@@ -43,8 +43,8 @@ def test_shuffles_and_votes():
         source(me, me % 32 - 1) * 10000 + source(me, me % 32 + 2) * 100 + (me ^ 4)
         for me in range(64)
     ]
-    assert launch("shuffles") == ("", shuffled)
-    assert launch("votes") == ("", [701] * 32 + [10] * 32)
+    assert launch("shuffles", blocks=(1, 1)) == ("", shuffled)
+    assert launch("votes", blocks=(1, 1)) == ("", [701] * 32 + [10] * 32)
 
 
 @pytest.mark.parametrize(
@@ -58,6 +58,8 @@ def test_shuffles_and_votes():
         ("read_what_another_block_wrote", "read before it is written"),
         ("overwrite_while_others_read", "no barrier between"),
         ("overrun_shared_memory", "overrun"),
+        ("threads_write_one_word", "in no fixed order"),
+        ("read_another_blocks_output", "in no fixed order"),
     ],
 )
 def test_faults_are_caught_in_any_order(kernel, complaint):

@@ -113,6 +113,11 @@ void complete_exchange(int first, const Thread& last) {
 
 int current_thread() { return running; }
 
+bool is_local(const void* address) {
+  const uintptr_t at = reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(stacks);
+  return running < 0 || at < sizeof(stacks);
+}
+
 int lane() { return running % 32; }
 
 void fail(const char* format, ...) {

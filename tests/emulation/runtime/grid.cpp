@@ -43,6 +43,7 @@ std::string run_blocks(const cudaLaunchConfig_t& config, const std::function<voi
   if (const char* limit = broken_limit(config)) return limit;
   const std::lock_guard<std::mutex> lock(device);
   ++launches;
+  note_launch();
   gridDim = config.gridDim;
   blockDim = config.blockDim;
   const auto thread_order = next_order<int>(blockDim.x * blockDim.y * blockDim.z);

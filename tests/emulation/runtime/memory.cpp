@@ -1,10 +1,12 @@
-// A block's shared memory, and a check of every access to it.
+// A block's shared memory, and checks of every access to it and to global memory.
 //
 // The kernels are compiled with -fsanitize=thread but not linked with its library: the compiler's
 // call before each load and store lands here instead. -fsanitize=alignment is borrowed likewise.
 #include <sanitizer/asan_interface.h>
 
 #include <algorithm>
+#include <array>
+#include <unordered_map>
 
 #include "cuda/launch.cuh"
 #include "runtime.h"
@@ -60,15 +62,49 @@ void check_shared(size_t offset, size_t bytes, bool writes) {
   }
 }
 
+// Global memory is followed in 16-bit units, as neighbouring planes may share a word.
+constexpr size_t kUnit = 2, kUnitsInChunk = 128;
+constexpr size_t kMostChunks = 4096;  // the first MiB that a launch touches
+
+std::unordered_map<uintptr_t, std::array<WordHistory, kUnitsInChunk>> chunks;
+
+void check_global(uintptr_t address, size_t bytes, bool writes) {
+  const int thread = current_thread();
+  const auto races = [&](const Access& a) {
+    return a.phase == phase ? a.thread != thread : a.phase != 0 && a.phase < first_phase_of_block;
+  };
+  WordHistory* units = nullptr;
+  for (uintptr_t unit = address / kUnit; unit * kUnit < address + bytes; ++unit) {
+    if (units == nullptr || unit % kUnitsInChunk == 0) {
+      if (chunks.size() == kMostChunks && chunks.count(unit / kUnitsInChunk) == 0) return;
+      units = chunks[unit / kUnitsInChunk].data();
+    }
+    WordHistory& last = units[unit % kUnitsInChunk];
+    if (races(last.write) || (writes && races(last.read))) {
+      fail("global memory is written by one thread and used by another, in no fixed order");
+    }
+    if (writes) {
+      last.write = {phase, thread};
+    } else if (!races(last.read)) {
+      last.read = {phase, thread};
+    } else {
+      last.read.thread = kSeveralThreads;
+    }
+  }
+}
+
 [[maybe_unused]] inline void check(const void* address, size_t bytes, bool writes) {
   const size_t offset =
       reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(shared_bytes);
-  if (offset < sizeof(shared_bytes)) check_shared(offset, bytes, writes);
+  if (offset < sizeof(shared_bytes)) return check_shared(offset, bytes, writes);
+  if (!is_local(address)) check_global(reinterpret_cast<uintptr_t>(address), bytes, writes);
 }
 
 }  // namespace
 
 void note_barrier() { ++phase; }
+
+void note_launch() { chunks.clear(); }
 
 void reset_shared_memory(size_t bytes) {
   requested_bytes = bytes;

@@ -15,6 +15,8 @@ namespace emulation {
 std::string run_block(const std::function<void()>& kernel, const std::vector<int>& order);
 // The running thread's index in its block; negative outside a kernel.
 int current_thread();
+// Whether the running thread, or the host if none runs, keeps its own variables there.
+bool is_local(const void* address);
 // Abandons the running block.
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 
@@ -22,5 +24,6 @@ int current_thread();
 
 void reset_shared_memory(size_t bytes);
 void note_barrier();
+void note_launch();
 
 }  // namespace emulation
