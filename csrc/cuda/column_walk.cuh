@@ -45,15 +45,15 @@ class ColumnWalk {
   // passes choose the same width.
   static Plan plan(const Demand& demand) {
     constexpr int kNarrowestTile = 4;
-    const auto reread = [&](int tile) {
+    const auto is_too_wide = [&](int tile) {
       const Plan first = plan(demand, Sweep::kSumming, tile);
-      return plan(demand, Sweep::kBackwards, tile).schedule.splits * first.partials().size() *
-             sizeof(SumPair<F>);
+      if (first.tile_rows * first.width >= first.size) return false;  // more rows would be idle
+      const int64_t reread =
+          plan(demand, Sweep::kBackwards, tile).schedule.splits * first.partials().size();
+      return reread * sizeof(SumPair<F>) > first.size * sizeof(T) / 8;
     };
     int widest = kWarp;
-    while (widest > kNarrowestTile && reread(widest) > demand.extent.size() * sizeof(T) / 8) {
-      widest /= 2;
-    }
+    while (widest > kNarrowestTile && is_too_wide(widest)) widest /= 2;
     return plan(demand, demand.kind, widest);
   }
 
