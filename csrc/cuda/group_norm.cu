@@ -33,6 +33,7 @@ Tabled<T> tabled_for(const Groups& groups, Context& context) {
 template <class T>
 struct SampleShiftedSumsPass : ShiftedSumsPass<T> {
   static constexpr bool kHasSamples = true;
+  static constexpr int kInFlight = 4;  // a thread often has no more of a channel
 };
 
 // A block takes a few groups of one sample. It adds up each of `sets` of their channels' partial

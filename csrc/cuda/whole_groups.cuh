@@ -23,20 +23,39 @@ struct GroupPlan {
     const Extent extent = {1, groups.all_channels(), groups.sample.inner};
     if (!groups.are_contiguous() || groups.size > kBlock || extent.inner < kSmallestPlane)
       return {};
-    const int size = static_cast<int>(groups.size);
-    const int turns = ceil_div(size, kBlock / kWarp), teams = ceil_div(size, turns);
-    const int64_t slots = PlaneWalk<T>::slots_in(extent), count = extent.channels / size;
-    const int team = kWarp * smaller<int64_t>(ceil_div(slots, 4 * kWarp), kBlock / kWarp / teams);
-    const int64_t steps = ceil_div(slots, team);
-    if (steps > kMostSummedSteps ||
-        best_splitting(count, turns * steps, wave_of_blocks(), 8, 2).splits > 1)
+    GroupPlan best = with_warps(kBlock / kWarp, extent, groups.size);
+    if (best.forwards.schedule.splits > 1 ||
+        best_splitting(best.groups, best.steps(), wave_of_blocks(), 8, 2).splits > 1) {
       return {};
-    return GroupPlan{PlaneWalk<T>::plan(extent, Sweep::kSumming, team, 1),
-                     PlaneWalk<T>::plan(extent, Sweep::kBackwards, team, 1),
-                     count,
-                     size,
-                     Divisor(team),
-                     teams};
+    }
+    // Where groups are many, smaller blocks have fewer warps that pay the fixed costs of each.
+    for (int warps = kBlock / kWarp / 2; warps > 0; warps /= 2) {
+      const GroupPlan other = with_warps(warps, extent, groups.size);
+      if (other.forwards.schedule.splits == 1 && other.time() < best.time() - best.time() / 4)
+        best = other;
+    }
+    return best;
+  }
+
+  // At most so many in a block. Its walk is split only if a sum would be too long.
+  static GroupPlan with_warps(int warps, const Extent& extent, int size) {
+    const int teams = ceil_div(size, ceil_div(size, warps));
+    const int team = kWarp * smaller<int64_t>(ceil_div(PlaneWalk<T>::slots_in(extent), 4 * kWarp),
+                                              warps / teams);
+    return {PlaneWalk<T>::plan(extent, Sweep::kSumming, team, 1),
+            PlaneWalk<T>::plan(extent, Sweep::kBackwards, team, 1),
+            extent.channels / size,
+            size,
+            Divisor(team),
+            teams};
+  }
+
+  int threads() const { return teams * static_cast<int>(team.value()); }
+  int64_t steps() const { return ceil_div(size, teams) * forwards.schedule.steps; }
+
+  int64_t time() const {
+    const int64_t resident = kSweepBlocksPerMultiprocessor * kBlock / threads();
+    return ceil_div(groups, resident * multiprocessors()) * (steps() + kStepsToStartAndEnd);
   }
 
   // Each warp's sums of each of its channels, and as many for the slopes.
@@ -111,7 +130,7 @@ template <class T, template <class> class First, template <class> class Second, 
           class Step>
 void launch_whole_groups(const GroupPlan<T>& plan, const Start& start, const First<T>& first,
                          int sets, const Step& step, const Second<T>& second, Context& context) {
-  const Grid grid = {plan.groups, plan.teams * static_cast<int>(plan.team.value()),
+  const Grid grid = {plan.groups, plan.threads(),
                      sets * plan.warp_sums() * sizeof(SumPair<Compute<T>>) +
                          plan.size * sizeof(typename First<T>::Coefficients)};
   launch(whole_groups_kernel<T, First, Second, Start, Step>, grid, context, plan, start, first,

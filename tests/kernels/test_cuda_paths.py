@@ -103,6 +103,7 @@ GROUP_NORM_CASES = {
     "odd-planes-in-one-launch": ((2, 4, 301), 1, 4),
     "more-channels-in-a-group-than-warps": ((2, 44, 49), 1, 4),
     "several-warps-a-channel": ((1, 4, 4104), 1, 2),
+    "many-groups-in-small-blocks": ((34, 64, 16), 1, 32),
     "short-planes": ((3, 40, 9), 1, 1),
     "a-long-plane": ((1, 2, 20011), 1, 1),
     "columns": ((2, 151, 40), -1, 4),
