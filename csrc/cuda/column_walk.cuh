@@ -89,9 +89,9 @@ class ColumnWalk {
   }
 
   // Finishes the tile's channels, and gives each lane its result. Just one block writes for each.
-  template <class Earlier, class Finish, class Coefficients>
+  template <class Earlier, class Finish, class Meanwhile, class Coefficients>
   LRN_BN_DEVICE void share(const Earlier& partials, const Finish& finish, SumPair<F>* sum_space,
-                           Coefficients (&mine)[kChannelsPerThread]) const {
+                           Meanwhile meanwhile, Coefficients (&mine)[kChannelsPerThread]) const {
     Coefficients* const by_lane = shared_memory<Coefficients>();
     Coefficients* const by_channel = by_lane + kLanes * (kWarp + 1);
     const int inner = plan_.inner.value(), column = threadIdx.x;
@@ -109,6 +109,7 @@ class ColumnWalk {
         [&](int64_t channel) {
           return split_ == 0 && within<int64_t>(channel * inner - first_column_, columns_);
         },
+        meanwhile,
         [&](const Coefficients& result) {
           (are_channels ? of_column : by_channel[column]) = result;
         });

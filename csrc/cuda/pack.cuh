@@ -100,6 +100,7 @@ struct Spot {
   unsigned lanes;
 
   LRN_BN_DEVICE bool has(int lane) const { return (lanes >> lane & 1) != 0; }
+  LRN_BN_DEVICE Spot after(int64_t elements) const { return {elements + offset, lanes}; }
 };
 
 template <class T>

@@ -38,26 +38,41 @@ struct ThreadSums {
 // only tensors of whole packs, and has fewer copies of the activations.
 enum class Code { kFull, kShort };
 
-// `first` is the element at which the walk's sample begins.
+// The packs that a thread has in flight. `first` is the element at which its sample begins.
+template <Code kCode, class T, template <class> class Walk, template <class> class Pass>
+struct Batch {
+  static constexpr bool kIsShort = kCode == Code::kShort;
+  static constexpr bool kCompensates = Pass<T>::kSumming == Summing::kCompensated;
+  static constexpr int kSize = kIsShort && !kCompensates ? 2 : Pass<T>::kInFlight;
+  static constexpr int kTensors = sizeof(Pass<T>::inputs.data) / sizeof(T*);
+
+  decltype(Walk<T>::position) start;
+  Spot spots[kSize];
+  bool whole;  // if not, nothing was loaded
+  Pack<T> packs[kSize][kTensors];
+
+  LRN_BN_DEVICE void load(Walk<T>& walk, int64_t first, const Pass<T>& pass) {
+    *this = {walk.position};
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) spots[i] = walk.next_assuming_whole().after(first);
+    whole = kIsShort || pass.inputs.can_load_whole(spots);
+    if (whole) pass.inputs.load_whole(spots, packs);
+  }
+};
+
+// The caller has started to load the first batch.
 template <Code kCode, class T, template <class> class Walk, template <class> class Pass,
           class Coefficients>
 LRN_BN_DEVICE void run_pass(Walk<T>& walk, int steps, int64_t first, const Pass<T>& pass,
-                            const Coefficients& coefficients, ThreadSums<T>& sums) {
-  constexpr bool kIsShort = kCode == Code::kShort;
-  constexpr bool kCompensates = Pass<T>::kSumming == Summing::kCompensated;
-  constexpr int kInFlight = kIsShort && !kCompensates ? 2 : Pass<T>::kInFlight;
-  constexpr int kTensors = sizeof(pass.inputs.data) / sizeof(T*);
-  const auto in_tensor = [&](const Spot& spot) { return Spot{first + spot.offset, spot.lanes}; };
+                            const Coefficients& coefficients, ThreadSums<T>& sums,
+                            Batch<kCode, T, Walk, Pass>& batch) {
+  using Loaded = Batch<kCode, T, Walk, Pass>;
+  constexpr bool kIsShort = Loaded::kIsShort, kCompensates = Loaded::kCompensates;
+  constexpr int kInFlight = Loaded::kSize, kTensors = Loaded::kTensors;
+  const auto& [start, spots, whole, packs] = batch;
   Accumulator<Compute<T>> totals[kPackSize<T>];
 #pragma unroll 1
-  for (int step = 0; step < steps; step += kInFlight) {
-    const auto start = walk.position;
-    Spot spots[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) spots[i] = in_tensor(walk.next_assuming_whole());
-    const bool whole = kIsShort || pass.inputs.can_load_whole(spots);
-    Pack<T> packs[kInFlight][kTensors] = {};
-    if (whole) pass.inputs.load_whole(spots, packs);
+  for (int left = steps - kInFlight;; left -= kInFlight) {
     // The vote also parts the loads from their uses. In one run of code, ptxas moves each load
     // down to its use, and only one or two are in flight.
     if (__all_sync(kWholeWarp, kIsShort ? pass.inputs.last_whole_pack >= 0 : whole)) {
@@ -75,7 +90,7 @@ LRN_BN_DEVICE void run_pass(Walk<T>& walk, int steps, int64_t first, const Pass<
       for (int done = 0; done < kInFlight; done += kFewer) {
         Spot fewer[kFewer];
 #pragma unroll
-        for (int i = 0; i < kFewer; ++i) fewer[i] = in_tensor(walk.next());
+        for (int i = 0; i < kFewer; ++i) fewer[i] = walk.next().after(first);
         Pack<T> fewer_packs[kFewer][kTensors];
         pass.inputs.load_by_lane(fewer, fewer_packs);
 #pragma unroll
@@ -89,6 +104,8 @@ LRN_BN_DEVICE void run_pass(Walk<T>& walk, int steps, int64_t first, const Pass<
         sums.of_lane[lane] = {0, 0};
       }
     }
+    if (left <= 0) break;
+    batch.load(walk, first, pass);
   }
   if (kCompensates && steps > kInFlight) {
 #pragma unroll

@@ -120,13 +120,13 @@ class PlaneWalk {
   LRN_BN_DEVICE Spot next_assuming_whole() { return next(); }
 
   // As in the column walk.
-  template <class Earlier, class Finish, class Coefficients>
+  template <class Earlier, class Finish, class Meanwhile, class Coefficients>
   LRN_BN_DEVICE void share(const Earlier& partials, const Finish& finish, SumPair<F>* sum_space,
-                           Coefficients (&mine)[kChannelsPerThread]) const {
+                           Meanwhile meanwhile, Coefficients (&mine)[kChannelsPerThread]) const {
     Coefficients* const shared = shared_memory<Coefficients>();
     finish_in_block(
         partials, {channel_, 1, plan_.extent.channels}, sum_space, finish,
-        [&](int64_t) { return split_ == 0; },
+        [&](int64_t) { return split_ == 0; }, meanwhile,
         [&](const Coefficients& result) { *shared = result; });
     __syncthreads();
     mine[0] = *shared;

@@ -173,17 +173,19 @@ LRN_BN_DEVICE Sums add_in_block(NoPartials, const ChannelRun&, SumPair<F>*) {
 }
 
 // A `Finish` has fetch(channel, writes), which only starts loads, and finish(fetched, channel,
-// sums, writes). Thread i hands on(result) what that gives for the run's ith channel.
-template <class Earlier, class F, class Finish, class Writes, class HandOn>
+// sums, writes). Thread i hands on(result) what that gives for the run's ith channel. Loads
+// that meanwhile() starts travel during that arithmetic, and hold up none that it needs.
+template <class Earlier, class F, class Finish, class Writes, class Meanwhile, class HandOn>
 LRN_BN_DEVICE void finish_in_block(const Earlier& partials, const ChannelRun& run,
                                    SumPair<F>* shared, const Finish& finish, Writes writes_for,
-                                   HandOn hand_on) {
+                                   Meanwhile meanwhile, HandOn hand_on) {
   const bool has_channel = static_cast<int>(threadIdx.x) < run.count;
   const int64_t channel = run[threadIdx.x];
   const bool writes = writes_for(channel);
   decltype(finish.fetch(channel, writes)) fetched = {};
   if (has_channel) fetched = finish.fetch(channel, writes);
   const Sums sums = add_in_block(partials, run, shared);
+  meanwhile();
   if (has_channel) hand_on(finish.finish(fetched, channel, sums, writes));
 }
 
@@ -195,7 +197,7 @@ __global__ void __launch_bounds__(kBlock)
   const int count = smaller<int64_t>(channels - first, channels_per_block);
   finish_in_block(
       partials, {first, count, channels}, shared_memory<SumPair<F>>(), finish,
-      [](int64_t) { return true; }, [](const auto&) {});
+      [](int64_t) { return true; }, [] {}, [](const auto&) {});
 }
 
 // Where no pass follows: finishes each channel once.

@@ -64,14 +64,14 @@ struct ShiftedSumsPass {
   static constexpr Summing kSumming = Summing::kCompensated;
 
   struct Source {
+    using Fetched = typename Shift<T>::Fetched;
+
     const Shift<T>& shift;
     int64_t first;
 
-    LRN_BN_DEVICE Coefficients fetch(int64_t channel, bool) const {
-      return shift.fetch(channel, first).get();
-    }
-    LRN_BN_DEVICE Coefficients finish(Coefficients value, int64_t, const Sums&, bool) const {
-      return value;
+    LRN_BN_DEVICE Fetched fetch(int64_t channel, bool) const { return shift.fetch(channel, first); }
+    LRN_BN_DEVICE Coefficients finish(const Fetched& fetched, int64_t, const Sums&, bool) const {
+      return fetched.get();
     }
   };
 

@@ -37,13 +37,18 @@ struct Sweeper {
     Walk<T> walk(plan, block);
     LaneCoefficients<Coefficients, Walk<T>::kChannelsPerThread> coefficients;
     auto* const sum_space = shared_memory<SumPair<F>>(kCoefficientBytes);
+    const int64_t first = sample * plan.size;
+    Batch<kCode, T, Walk, Pass> batch;
+    const auto start = [&] { batch.load(walk, first, pass); };
     if constexpr (Pass<T>::kReadsSums) {
-      walk.share(earlier, pass.source(sample), sum_space, coefficients.values);
+      // Adding up the sums leaves no registers for the batch.
+      walk.share(earlier, pass.source(sample), sum_space, [] {}, coefficients.values);
+      start();
     } else {
-      walk.share(NoPartials{}, pass.source(sample), sum_space, coefficients.values);
+      walk.share(NoPartials{}, pass.source(sample), sum_space, start, coefficients.values);
     }
     ThreadSums<T> sums;
-    run_pass<kCode>(walk, plan.schedule.steps, sample * plan.size, pass, coefficients, sums);
+    run_pass(walk, plan.schedule.steps, first, pass, coefficients, sums, batch);
     if constexpr (kSums) {
       if (partials == nullptr) return;
       walk.write_partials(sums.of_lane, sum_space, partials + sample * partials_in_sample);

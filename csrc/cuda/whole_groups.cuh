@@ -62,6 +62,12 @@ struct GroupPlan {
   LRN_BN_HOST_DEVICE int warp_sums() const { return size * (team.value() / kWarp); }
 };
 
+template <class Pass>
+LRN_BN_DEVICE typename Pass::Coefficients coefficients_of(const Pass& pass, unsigned channel) {
+  const auto source = pass.source(0);
+  return source.finish(source.fetch(channel, false), channel, {0, 0}, false);
+}
+
 template <class T, template <class> class Pass>
 LRN_BN_DEVICE void run_on_channel(const typename PlaneWalk<T>::Plan& plan, unsigned channel,
                                   unsigned member, const Pass<T>& pass,
@@ -69,7 +75,9 @@ LRN_BN_DEVICE void run_on_channel(const typename PlaneWalk<T>::Plan& plan, unsig
                                   ThreadSums<T>& sums) {
   PlaneWalk<T> walk(plan, channel, 0, member);
   const LaneCoefficients<typename Pass<T>::Coefficients, 1> of_lanes = {{coefficients}};
-  run_pass<Code::kShort>(walk, plan.schedule.steps, 0, pass, of_lanes, sums);
+  Batch<Code::kShort, T, PlaneWalk, Pass> batch;
+  batch.load(walk, 0, pass);
+  run_pass(walk, plan.schedule.steps, 0, pass, of_lanes, sums, batch);
 }
 
 // `start` and `step` are as for groups_kernel. One warp runs start.group() before the first pass.
@@ -89,7 +97,7 @@ __global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
   }
 #pragma unroll 1
   for (int c = threadIdx.x; c < plan.size; c += blockDim.x) {
-    of_channel[c] = first.source(0).fetch(first_channel + c, false);
+    of_channel[c] = coefficients_of(first, first_channel + c);
   }
   __syncthreads();
 #pragma unroll 1
@@ -121,7 +129,7 @@ __global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
 #pragma unroll 1
   for (int c = plan.size - 1 - team; c >= 0; c -= plan.teams) {
     ThreadSums<T> none;
-    const auto coefficients = second.source(0).fetch(first_channel + c, false);
+    const auto coefficients = coefficients_of(second, first_channel + c);
     run_on_channel(plan.backwards, first_channel + c, member, second, coefficients, none);
   }
 }
