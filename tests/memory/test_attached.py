@@ -342,6 +342,7 @@ def test_a_transform_in_a_compiled_function():
     assert_saves(converted(save_memory=True))
 
 
+@pytest.mark.torchscript
 def test_torchscript():
     model, x = converted(nn.Sequential(*Network()), save_memory=True), torch.randn(SHAPE)
     torch.testing.assert_close(torch.jit.trace(model, x)(x), model(x))

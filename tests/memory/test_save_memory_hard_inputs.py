@@ -156,11 +156,11 @@ def test_dynamo_does_not_compile_the_hooks(recurrent):
 
     def frames(context):
         torch.compiler.reset()
-        counts = torch._dynamo.utils.counters["frames"]
-        before, twin = counts["total"], copy.deepcopy(model)
+        twin = copy.deepcopy(model)
         with context():
             y = torch.compile(twin, backend="torch_lrn_bn")(x)
-        return counts["total"] - before, torch.autograd.grad(y.sum(), list(twin.parameters()))
+        traced = torch._dynamo.convert_frame.FRAME_COUNTER
+        return traced, torch.autograd.grad(y.sum(), list(twin.parameters()))
 
     model, x = randomized(Model(norm(), recurrent(25, 3))), batch()
     torch.testing.assert_close(frames(save_memory), frames(contextlib.nullcontext), rtol=0, atol=0)
