@@ -159,6 +159,8 @@ def run_together(jobs, logs, seconds, summary):
             outcome = "out of time before its first row"
         summary.add(job.name, outcome, time.monotonic() - started, lines)
 
+    # In a shell's background it is ignored, and jobs that inherit that cannot be asked to report.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with ThreadPoolExecutor(max(len(jobs), 1)) as pool:
         list(pool.map(run_and_report, jobs))
     for name in {job.shared_log for job in jobs} - {None}:
