@@ -77,7 +77,8 @@ def test_save_memory_changes_no_bit_and_raises_no_peak(seeds):
         check_saving(model, model.__call__)
 
 
-@seeds(60, (669, 903, 1741))  # these have branches that lead nowhere
+# These have branches that lead nowhere, and a pooled tensor that is needed only in passing.
+@seeds(60, (669, 903, 1741), (147, 597))
 def test_nor_does_it_through_the_backend(seeds):
     for seed in seeds:
         torch.compiler.reset()

@@ -69,8 +69,8 @@ class Recipe:
     """Computes an output again, and holds it until each of its `uses` has had it.
 
     Args:
-        lets_go: After its last use it holds the output in place of the inputs, which nothing else
-            may need any more.
+        lets_go: From its first use on it holds the output in place of the inputs, which nothing
+            else may need any more.
         is_slow: It holds its output even for a use that asks in passing.
     """
 
@@ -129,7 +129,7 @@ class Recipe:
                 self.waiting = self.uses.copy()
         if holds and self.inputs:
             self.waiting.discard(use)
-            if self.lets_go and not self.waiting and _compat.frees_the_graph():
+            if self.lets_go and _compat.frees_the_graph():
                 self.inputs = ()
             self.output = output if self.waiting or not self.inputs else None
         return output
