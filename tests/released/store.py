@@ -12,6 +12,8 @@ from pathlib import Path
 import torch
 from stored_models import MODELS, step
 
+import torch_lrn_bn
+
 
 def save_program(program, path):
     for node in program.graph.nodes:
@@ -35,6 +37,7 @@ def store(name, make, directory):
     model(x * 2 + 1)
     torch.save(model, directory / f"{name}.pickle.pt")
     torch.save(model.state_dict(), directory / f"{name}.state.pt")
+    torch.save(torch_lrn_bn.conversion_report(model), directory / f"{name}.report.pt")
     results = {"x": x}
     for mode in ("train", "eval"):
 

@@ -88,7 +88,56 @@ class Activations(nn.Module):
         return x
 
 
-MODELS = {"layers": Layers, "converted": converted, "handled": handled, "activations": Activations}
+class Groups(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers, leaky = torch_lrn_bn.nn, {"activation": "leaky_relu"}
+        self.fused = nn.ModuleList(
+            [
+                layers.FusedGroupNorm(2, 4, activation="silu"),
+                layers.FusedGroupNorm(4, 4, activation="relu", affine=False),
+                layers.FusedGroupNorm(1, 3, activation="gelu", data_format="NHWC"),
+                layers.FusedGroupNorm(2, 4, **leaky, negative_slope=nn.Parameter(torch.ones(4))),
+                layers.FusedBatchNorm(4, **leaky, negative_slope=nn.Parameter(torch.ones(4))),
+                layers.FusedBatchNorm(4, **leaky, negative_slope=nn.Parameter(torch.ones(1))),
+            ]
+        )
+        self.drop_ins = nn.Sequential(
+            layers.GroupNorm(2, 4), layers.InstanceNorm2d(4, affine=True, track_running_stats=True)
+        )
+
+    def forward(self, x):
+        for layer in self.fused:
+            x = layer(layer(x), x)
+        return self.drop_ins(x)
+
+
+class GroupNormAct(nn.GroupNorm):
+    def __init__(self):
+        super().__init__(2, 4)
+        self.act = nn.SiLU()
+
+    def forward(self, x):
+        return self.act(super().forward(x))
+
+
+torch_lrn_bn.register_handler(GroupNormAct, torch_lrn_bn.Handler(then=("act",)))
+
+
+def saving():
+    layers = nn.InstanceNorm2d(4, affine=True), nn.PReLU(4), nn.Conv2d(4, 4, 1), GroupNormAct()
+    model = nn.Sequential(*layers, Residual(), nn.GroupNorm(2, 4), nn.GELU(), nn.Conv2d(4, 4, 1))
+    return torch_lrn_bn.convert(model, min_elements=0, save_memory=True)
+
+
+MODELS = {
+    "layers": Layers,
+    "converted": converted,
+    "handled": handled,
+    "activations": Activations,
+    "groups": Groups,
+    "saving": saving,
+}
 
 
 def step(model, x):

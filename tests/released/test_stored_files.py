@@ -1,6 +1,7 @@
 """Files that a release stored still load, and compute what they did then.
 
-store.py wrote them under torch 2.13: format_1 at commit 1b1bff7, and format_2 at commit e6d4879.
+store.py wrote them under torch 2.13: format_1 at commit 1b1bff7, format_2 at commit e6d4879, and
+format_3 at commit 9a87960.
 """
 
 from pathlib import Path
@@ -9,10 +10,11 @@ import pytest
 import torch
 from stored_models import MODELS, step
 
-from torch_lrn_bn import conversion_report, revert
+from torch_lrn_bn import conversion_report, revert, save_memory
 
 FILES = Path(__file__).parent
-NAMES = ["format_1/layers", "format_1/converted", *(f"format_2/{name}" for name in MODELS)]
+STORED = {1: list(MODELS)[:2], 2: list(MODELS)[:4], 3: list(MODELS)}
+NAMES = [f"format_{number}/{name}" for number, names in STORED.items() for name in names]
 every_model = pytest.mark.parametrize("name", NAMES)
 every_mode = pytest.mark.parametrize("mode", ["train", "eval"])
 
@@ -60,6 +62,7 @@ def test_trace(name, mode):
         ("format_1/converted", ["0", "3.bn"]),
         ("format_2/converted", ["0", "3.bn"]),
         ("format_2/handled", ["0", "1", "2", "4"]),
+        ("format_3/saving", ["0", "3", "4.bn", "5"]),
     ],
 )
 @pytest.mark.filterwarnings("ignore:revert.. leaves")
@@ -68,8 +71,28 @@ def test_a_pickled_model_is_still_fused_and_can_be_reverted(name, fused):
     assert conversion_report(model).fused == fused
     with torch.profiler.profile() as profile:
         assert_computes_as_stored(model, name, "train")
-    activations = {"relu_", "hardtanh", "silu", "hardswish", "leaky_relu", "gelu"}
+    activations = {"relu_", "hardtanh", "silu", "hardswish", "leaky_relu", "gelu", "prelu"}
     assert not activations & {event.name.removeprefix("aten::") for event in profile.events()}
     reverted = revert(unpickle(name))
     assert not any(module._forward_hooks for module in reverted.modules())
     assert_computes_as_stored(reverted, name, "train")
+
+
+@pytest.mark.parametrize("name", STORED[3])
+def test_a_pickled_report_is_that_of_the_pickled_model(name):
+    report = torch.load(FILES / f"format_3/{name}.report.pt", weights_only=False)
+    assert report.fused == conversion_report(unpickle(f"format_3/{name}")).fused
+    assert report.summary in str(report)
+
+
+def test_a_pickled_model_still_saves_memory():
+    def outputs_computed_again(call):
+        loss = call(x).sum()
+        with torch.profiler.profile() as profile:
+            loss.backward()
+        return sum(event.name.endswith("norm_output") for event in profile.events())
+
+    model, x = unpickle("format_3/saving"), torch.load(FILES / "format_3/saving.results.pt")["x"]
+    assert (
+        outputs_computed_again(model) == outputs_computed_again(save_memory()(model.__call__)) > 0
+    )
