@@ -25,19 +25,19 @@ def _steps(case: Case) -> dict[str, Step]:
     ops, operands = torch.ops.torch_lrn_bn, Operands(case)
     x, g, scale, offset = operands.x, operands.gradient, operands.scale, operands.offset
     moments = ops._batch_norm_moments(x, 1)[None]
-    forward = (x, scale, offset, moments, EPSILON, 1, None, 1)
-    *_, mean, variance, count = ops._batch_norm_apply(*forward)
-    backward = (g, x, scale, mean, variance, EPSILON, 1, offset, 1)
-    sums = ops._batch_norm_grad_sums(*backward, None)[0][None]
+    *_, mean, variance, count = ops._batch_norm_merge(x, 1, moments)
+    forward = (x, scale, offset, None, EPSILON, 1, 1, 0.0, mean, variance)
+    call, relu = (g, x, scale, mean, variance, EPSILON, 1), (offset, 1, 0.0)
+    sums = ops._fused_batch_norm_grad(*call, True, *relu, sums_only=True)[0][None]
     lrn = (LRN_SIZE // 2, 1.0, LRN_ALPHA / LRN_SIZE, LRN_BETA, 1)
     return {
         "x.sum()": x.sum,
         "x * 2": lambda: x * 2,
         "x * g": lambda: x * g,
         "statistics": lambda: ops._batch_norm_moments(x, 1),
-        "apply": lambda: ops._batch_norm_apply(*forward),
-        "gradient sums": lambda: ops._batch_norm_grad_sums(*backward, None),
-        "gradient apply": lambda: ops._batch_norm_grad_apply(*backward, sums, count),
+        "apply": lambda: ops._fused_batch_norm_output(*forward),
+        "gradient sums": lambda: ops._fused_batch_norm_grad(*call, True, *relu, sums_only=True),
+        "gradient apply": lambda: ops._batch_norm_grad_apply(sums, count, *call, *relu),
         "LRN": lambda: ops.lrn(x, *lrn),
         "LRN gradient": lambda: ops.lrn_grad(g, x, None, *lrn),
     }

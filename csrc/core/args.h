@@ -49,6 +49,14 @@ struct ReluGradArgs {
   void* output;
 };
 
+// The checksum is the sum of the parts, each of which takes a share of the bytes.
+struct ChecksumArgs {
+  int64_t bytes;
+  const void* data;  // aligned to 16 bytes
+  int64_t parts;     // positive
+  uint64_t* sums;
+};
+
 // In all batch norm arguments channels is positive, and an empty batch is {0, channels, 1}: its
 // data pointers mean nothing, but its per-channel outputs must still be written.
 
@@ -90,7 +98,9 @@ struct BatchNormArgs {
   double negative_slope;
   RunningStats running;  // moved by its momentum, unless the batch is empty
   bool tracks_biased_variance;
-  ChannelVector slopes;  // PReLU's, in place of negative_slope
+  ChannelVector slopes;      // PReLU's, in place of negative_slope
+  ChannelVector scale_copy;  // outputs, which may be absent
+  ChannelVector offset_copy;
 };
 
 // dz below is the gradient of z, the value before the activation.
@@ -127,6 +137,8 @@ struct BatchNormGradArgs {
   const void* side_input;  // may be null, and is where `y` is given
   ChannelVector slopes;    // PReLU's, in place of negative_slope
   double* slope_terms;     // output of the phases that take sums, [channels]; may be null
+  // What dx is scaled by, where `scale` only gives z, as it did in the forward pass. May be absent.
+  ChannelVector current_scale;
 };
 
 // The full-size tensors of a norm's forward pass, and of its backward pass.
@@ -170,6 +182,7 @@ struct GroupNorm {
   ChannelMatrix slopes;  // PReLU's, in place of negative_slope
   ChannelMatrix mean;    // by group, as is `variance`; absent: to be taken of x
   ChannelMatrix variance;
+  ChannelMatrix current_scale;  // as in BatchNormGradArgs
 };
 
 struct GroupNormArgs {

@@ -1,8 +1,8 @@
 // Batch norm's once-a-channel arithmetic, shared by every device. F is the compute type.
 //
 // With d = x - mean, s = rsqrt(variance + epsilon) and n values a channel:
-//   z  = d * gain + offset                    gain = scale * s
-//   dx = (dz - mean_dz - d * slope) * gain    mean_dz = sum(dz) / n, slope = s^2 sum(dz d) / n
+//   z  = d * gain + offset                      gain = scale * s, factor = current_scale * s
+//   dx = (dz - mean_dz - d * slope) * factor    mean_dz = sum(dz) / n, slope = s^2 sum(dz d) / n
 // Backward recomputes z for the activation's derivative, so both directions must take their
 // coefficients from `normalizer` and evaluate z with the same operations.
 #pragma once
@@ -35,6 +35,17 @@ LRN_BN_HOST_DEVICE Normalizer<F> normalizer(const ChannelValues& values, double 
   const double padded_variance = rounded_variance<F>(values.variance) + epsilon;
   const double gain = values.scale * inverse_root<F>(padded_variance);
   return make_normalizer<F>(values.mean, padded_variance, gain, values.offset);
+}
+
+template <class F>
+LRN_BN_HOST_DEVICE F dx_factor(const ChannelValues& values, double current_scale, double epsilon) {
+  return normalizer<F>({current_scale, 0, values.mean, values.variance}, epsilon).gain;
+}
+
+template <class F>
+LRN_BN_HOST_DEVICE F dx_factor(const BatchNormGradArgs& args, int64_t channel,
+                               const ChannelValues& values) {
+  return dx_factor<F>(values, args.current_scale.get_or(channel, values.scale), args.epsilon);
 }
 
 // Writes a channel's statistics outputs, if `writes`. `moments` is read with Statistics::kOfBatch
@@ -80,6 +91,8 @@ LRN_BN_HOST_DEVICE Normalizer<F> finish_statistics(const BatchNormArgs& args, in
     args.batch_variance.set_if_present(channel, batch_variance);
     args.reserve_mean.set_if_present(channel, mean);
     args.reserve_variance.set_if_present(channel, variance);
+    args.scale_copy.set_if_present(channel, given.scale);
+    args.offset_copy.set_if_present(channel, given.offset);
   }
   return normalizer<F>({given.scale, given.offset, mean, variance}, args.epsilon);
 }

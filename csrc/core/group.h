@@ -28,12 +28,6 @@ LRN_BN_IN_KERNEL Moments group_moments(const Moments* channels, int64_t size, co
   return {count * size, mean, team.sum(m2)};
 }
 
-template <class F>
-struct GroupCorrection {
-  GradCorrection<F> correction;
-  F inverse_std;
-};
-
 // One group of one sample. Its channels are counted from its first.
 template <class F>
 class Group {
@@ -65,26 +59,29 @@ class Group {
     use(moments.mean, variance);
   }
 
-  // Rounded to F, so that the pass for dx gets the very gain by a product of its own.
-  LRN_BN_IN_KERNEL F scale(int64_t c) const { return static_cast<F>(value(norm_.scale, c, 1)); }
+  LRN_BN_IN_KERNEL F current_scale(int64_t c) const {
+    return static_cast<F>(value(norm_.current_scale, c, scale(c)));
+  }
+
+  LRN_BN_IN_KERNEL F factor() const { return saturate<F>(inverse_std_); }
 
   LRN_BN_IN_KERNEL F leak(int64_t c) const {
     return static_cast<F>(value(norm_.slopes, c, norm_.negative_slope));
   }
 
   LRN_BN_IN_KERNEL Normalizer<F> normalizer(int64_t c) const {
-    const double gain = static_cast<double>(scale(c)) * saturate<F>(inverse_std_);
+    const double gain = static_cast<double>(scale(c)) * factor();
     return make_normalizer<F>(mean_, padded_variance_, gain, value(norm_.offset, c, 0));
   }
 
   // The terms for the scale and the offset hold sum(dz d) and sum(dz). It finishes the former.
   template <class Team>
-  LRN_BN_IN_KERNEL GroupCorrection<F> finish_grad_sums(const GroupNormGradArgs& args,
-                                                       const Team& team) const {
+  LRN_BN_IN_KERNEL GradCorrection<F> finish_grad_sums(const GroupNormGradArgs& args,
+                                                      const Team& team) const {
     const double remainder = mean_remainder<F>(mean_);
     GradSums sums = {0, 0};
     for (int64_t c = team.first(); c < size(); c += Team::kSize) {
-      const double dz = args.offset_terms[first_channel() + c], weight = scale(c);
+      const double dz = args.offset_terms[first_channel() + c], weight = current_scale(c);
       double& dz_centered = args.scale_terms[first_channel() + c];
       if (remainder != 0) dz_centered -= remainder * dz;
       sums.dz += weight * dz;
@@ -93,10 +90,12 @@ class Group {
     }
     sums = {team.sum(sums.dz), team.sum(sums.dz_centered)};
     const double count = static_cast<double>(norm_.groups.sample.values_per_channel() * size());
-    return {make_correction<F>(sums, count, inverse_std_, remainder), saturate<F>(inverse_std_)};
+    return make_correction<F>(sums, count, inverse_std_, remainder);
   }
 
  private:
+  LRN_BN_IN_KERNEL F scale(int64_t c) const { return static_cast<F>(value(norm_.scale, c, 1)); }
+
   LRN_BN_IN_KERNEL void use(double mean, double variance) {
     mean_ = mean;
     padded_variance_ = rounded_variance<F>(variance) + norm_.epsilon;

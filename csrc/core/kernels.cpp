@@ -15,6 +15,7 @@ const lrn_bn::Kernels* torch_lrn_bn_kernels() {
                                           batch_norm_prelu_grad,
                                           group_norm,
                                           group_norm_grad,
-                                          parameter_grads};
+                                          parameter_grads,
+                                          checksum};
   return &kTable;
 }

@@ -53,6 +53,7 @@ struct Kernels {
   void (*group_norm)(const GroupNormArgs&, Context&);
   void (*group_norm_grad)(const GroupNormGradArgs&, Context&);
   void (*parameter_grads)(const ParameterGradsArgs&, Context&);
+  void (*checksum)(const ChecksumArgs&, Context&);
 };
 
 // The table's entries, which each kernel library defines: one an instruction set, and one for CUDA.
@@ -72,6 +73,7 @@ void batch_norm_prelu_grad(const BatchNormGradArgs& args, Context& context);
 void group_norm(const GroupNormArgs& args, Context& context);
 void group_norm_grad(const GroupNormGradArgs& args, Context& context);
 void parameter_grads(const ParameterGradsArgs& args, Context& context);
+void checksum(const ChecksumArgs& args, Context& context);
 
 }  // namespace entries
 }  // namespace lrn_bn

@@ -22,7 +22,9 @@ class Backward {
     for_each_share(context, tiling_, passes, [&](const Share& share) {
       share.for_channels([&](Range channels) {
         for (int64_t c = channels.begin; c < channels.end; ++c) {
-          set_normalizer(table_, c, normalizer<F>(read_channel(args_, c), args_.epsilon));
+          const ChannelValues given = read_channel(args_, c);
+          set_normalizer(table_, c, normalizer<F>(given, args_.epsilon));
+          table_[kFactor][c] = dx_factor<F>(args_, c, given);
           table_[kLeak][c] = static_cast<F>(args_.slopes.get_or(c, args_.negative_slope));
         }
       });
@@ -50,7 +52,7 @@ class Backward {
     for (int64_t c = channels.begin; c < channels.end; ++c) {
       const GradCorrection<F> correction =
           finish_grad_sums<F>(args_, c, read_channel(args_, c), {dz[c], dz_centered[c]});
-      set_correction<F>(table_, c, correction, 1, table_[kGain][c]);
+      set_correction<F>(table_, c, correction, 1);
       if (args_.slope_terms) args_.slope_terms[c] = of_slopes[c];
     }
   }

@@ -9,7 +9,17 @@ namespace lrn_bn::cpu {
 
 // The rows of a table of coefficients. A phase reads a few neighbours. kLeak is a leaky ReLU's
 // slope.
-enum Coefficient { kLeak, kMean, kGain, kOffset, kMeanDz, kSlope, kWeight, kAllCoefficients };
+enum Coefficient {
+  kLeak,
+  kMean,
+  kGain,
+  kOffset,
+  kFactor,
+  kMeanDz,
+  kSlope,
+  kWeight,
+  kAllCoefficients
+};
 
 // A few rows of one value a channel.
 template <class F>

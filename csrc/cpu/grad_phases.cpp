@@ -25,9 +25,9 @@ struct GradReader {
         third_is_y(tensors.y != nullptr) {}
 
   template <class Place>
-  LRN_BN_INLINE Values operator()(Place place, const V* coefficients, V gain) const {
+  LRN_BN_INLINE Values operator()(Place place, const V* coefficients) const {
     V centered = load(x, place) - coefficients[kMean];
-    V z = fma(centered, gain, coefficients[kOffset]);
+    V z = fma(centered, coefficients[kGain], coefficients[kOffset]);
     if (LRN_BN_UNLIKELY(third != nullptr)) {
       const V other = load(third, place);
       z = kMayReadY && third_is_y ? other : z + other;
@@ -49,7 +49,7 @@ struct SumsPass {
   using V = Vec<Compute<T>>;
   using Reader = GradReader<T, kActivation>;
   static constexpr int kFirstRow = first_row_for(kActivation);
-  static constexpr int kCoefficients = kOffset + 1 - kFirstRow;
+  static constexpr int kCoefficients = kFactor + 1 - kFirstRow;
   static constexpr int kSums = 2 + kOfSlopes;
   static constexpr int kStreams = streams_for<T>(2);
 
@@ -62,11 +62,11 @@ struct SumsPass {
 
   template <class Place>
   LRN_BN_INLINE void operator()(Place place, const V* coefficients, V* sums) const {
-    auto values = read(place, coefficients, coefficients[kGain]);
+    auto values = read(place, coefficients);
     if (is_costly(kActivation) && stash != nullptr) store(stash, values.dz, place);
     if (LRN_BN_UNLIKELY(writes)) {
       if (dz != nullptr) store(dz, values.dz, place);
-      if (dx.exists()) dx.store(values.dz * coefficients[kGain], place);
+      if (dx.exists()) dx.store(values.dz * coefficients[kFactor], place);
     }
     sums[0] = sums[0] + keep(values.dz, place.lanes);
     sums[1] = fma(keep(values.dz, place.lanes), keep(values.centered, place.lanes), sums[1]);
@@ -85,7 +85,7 @@ struct SumsPass {
 template <class V>
 LRN_BN_INLINE V corrected_dx(V dz, V centered, const V* coefficients) {
   const V weighted = fma(dz, coefficients[kWeight], -coefficients[kMeanDz]);
-  return fma(-centered, coefficients[kSlope], weighted) * coefficients[kGain];
+  return fma(-centered, coefficients[kSlope], weighted) * coefficients[kFactor];
 }
 
 template <class T, Activation kActivation>
@@ -101,7 +101,7 @@ struct CorrectedDxPass {
 
   template <class Place>
   LRN_BN_INLINE void operator()(Place place, const V* coefficients, V*) const {
-    auto values = read(place, coefficients, coefficients[kWeight] * coefficients[kGain]);
+    auto values = read(place, coefficients);
     dx.store(corrected_dx(values.dz, values.centered, coefficients), place);
   }
 };

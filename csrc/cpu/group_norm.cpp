@@ -46,6 +46,7 @@ struct PieceWork {
     for (int64_t c = 0; c < group.size(); ++c) {
       set_normalizer(table, first + c, group.normalizer(c));
       table[kLeak][first + c] = group.leak(c);
+      table[kFactor][first + c] = group.factor();
     }
   }
 
@@ -119,9 +120,9 @@ void backward(const GroupNormGradArgs& args, const PieceWork<T>& work) {
       std::copy_n(totals[s] + first, group.size(), terms[s] + group.first_channel());
     }
     group.read_statistics();
-    const auto [correction, inverse_std] = group.finish_grad_sums(args, Alone{});
+    const auto correction = group.finish_grad_sums(args, Alone{});
     for (int64_t c = 0; c < group.size(); ++c) {
-      set_correction(work.table, first + c, correction, group.scale(c), inverse_std);
+      set_correction(work.table, first + c, correction, group.current_scale(c));
     }
   });
   const GradTensors second = for_second_pass<T>(tensors);

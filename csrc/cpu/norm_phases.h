@@ -15,14 +15,13 @@ void set_normalizer(const ChannelTable<F>& table, int64_t channel, const Normali
   table[kOffset][channel] = values.offset;
 }
 
-// For dx = (dz * weight - mean_dz - d * slope) * factor, where weight * factor is the gain.
+// For dx = (dz * weight - mean_dz - d * slope) * factor.
 template <class F>
 void set_correction(const ChannelTable<F>& table, int64_t channel, const GradCorrection<F>& values,
-                    F weight, F factor) {
+                    F weight) {
   table[kMeanDz][channel] = values.mean_dz;
   table[kSlope][channel] = values.slope;
   table[kWeight][channel] = weight;
-  table[kGain][channel] = factor;
 }
 
 constexpr int first_row_for(Activation activation) {
@@ -47,7 +46,7 @@ template <class T>
 void write_output(const TileWork<T>& work, const OutputTensors& tensors);
 
 // Sums dz, dz * (x - mean) and, if `of_slopes`, the terms of the slopes' gradient. It writes dz,
-// and dz * gain as the result, where those exist; and dz unrounded to the stash, if that
+// and dz * factor as the result, where those exist; and dz unrounded to the stash, if that
 // `is_costly`.
 template <class T>
 void sum_gradients(const TileWork<T>& work, const GradTensors& tensors, const SlabSums& sums,

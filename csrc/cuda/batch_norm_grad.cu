@@ -23,21 +23,36 @@ struct GradReader {
   }
 };
 
-struct FetchesChannel {
-  BatchNormGradArgs args;
+// With 16 bits, a thread's eight sets of coefficients leave room for fewer packs.
+template <class T>
+constexpr int kPacksInFlight = sizeof(T) == 2 ? 3 : 4;
 
-  LRN_BN_DEVICE FetchedChannel fetch(int64_t channel, bool) const {
-    FetchedChannel fetched;
-    fetched.fetch(args, channel);
-    return fetched;
-  }
+template <class F>
+struct Gains {
+  Normalizer<F> normalizer;
+  F factor;
 };
 
 template <class F>
-struct GivenNormalizer : FetchesChannel {
-  LRN_BN_DEVICE Normalizer<F> finish(const FetchedChannel& fetched, int64_t, const Sums&,
-                                     bool) const {
-    return normalizer<F>(fetched.get(args), args.epsilon);
+struct GivenGains {
+  struct Fetched {
+    FetchedChannel given;
+    FetchedValue current_scale;
+  };
+
+  BatchNormGradArgs args;
+
+  LRN_BN_DEVICE Fetched fetch(int64_t channel, bool) const {
+    Fetched fetched;
+    fetched.given.fetch(args, channel);
+    fetched.current_scale.fetch(args.current_scale, channel);
+    return fetched;
+  }
+
+  LRN_BN_DEVICE Gains<F> finish(const Fetched& fetched, int64_t, const Sums&, bool) const {
+    const ChannelValues given = fetched.given.get(args);
+    const double current_scale = fetched.current_scale.get_or(args.current_scale, given.scale);
+    return {normalizer<F>(given, args.epsilon), dx_factor<F>(given, current_scale, args.epsilon)};
   }
 };
 
@@ -45,46 +60,48 @@ struct GivenNormalizer : FetchesChannel {
 template <class T>
 struct SumsPass {
   using F = Compute<T>;
-  using Coefficients = Normalizer<F>;
+  using Coefficients = Gains<F>;
   static constexpr bool kHasSamples = false;
   static constexpr bool kReadsSums = false;
-  static constexpr int kInFlight = 4;
+  static constexpr int kInFlight = kPacksInFlight<T>;
   static constexpr Summing kSumming = Summing::kPlain;
 
   Inputs<T, 3> inputs;
   GradReader<T> read;
   T* dz;  // either may be null
   T* dx;
-  GivenNormalizer<F> given;
+  GivenGains<F> given;
 
-  LRN_BN_DEVICE const GivenNormalizer<F>& source(int64_t) const { return given; }
+  LRN_BN_DEVICE const GivenGains<F>& source(int64_t) const { return given; }
 
-  template <class Normalizers>
-  LRN_BN_DEVICE void visit(const Spot& spot, const Pack<T> (&packs)[3], const Normalizers& of_lane,
+  template <class Lanes>
+  LRN_BN_DEVICE void visit(const Spot& spot, const Pack<T> (&packs)[3], const Lanes& of_lane,
                            ThreadSums<T>& sums) const {
-    GradValues<T> values = read(packs, [&](int lane) { return of_lane[lane]; });
+    GradValues<T> values = read(packs, [&](int lane) { return of_lane[lane].normalizer; });
     values.add_to(sums.of_lane, spot);
     if (dz != nullptr) store(dz, spot, narrow<T>(values.dz));
     if (dx == nullptr) return;
 #pragma unroll
-    for (int lane = 0; lane < kPackSize<T>; ++lane) values.dz[lane] *= of_lane[lane].gain;
+    for (int lane = 0; lane < kPackSize<T>; ++lane) values.dz[lane] *= of_lane[lane].factor;
     store(dx, spot, narrow<T>(values.dz));
   }
 };
 
 template <class F>
 struct DxCoefficients {
-  Normalizer<F> normalizer;
+  Gains<F> gains;
   GradCorrection<F> correction;
 };
 
 template <class F>
-struct FinishGradients : FetchesChannel {
-  LRN_BN_DEVICE DxCoefficients<F> finish(const FetchedChannel& fetched, int64_t channel,
-                                         const Sums& sums, bool writes) const {
-    const ChannelValues given = fetched.get(args);
-    return {normalizer<F>(given, args.epsilon),
-            finish_grad_sums<F>(args, channel, given, {sums.first, sums.second}, writes)};
+struct FinishGradients : GivenGains<F> {
+  using typename GivenGains<F>::Fetched;
+
+  LRN_BN_DEVICE DxCoefficients<F> finish(const Fetched& fetched, int64_t channel, const Sums& sums,
+                                         bool writes) const {
+    const ChannelValues given = fetched.given.get(this->args);
+    return {GivenGains<F>::finish(fetched, channel, sums, writes),
+            finish_grad_sums<F>(this->args, channel, given, {sums.first, sums.second}, writes)};
   }
 };
 
@@ -95,7 +112,7 @@ struct TrainingDxPass {
   using Coefficients = DxCoefficients<F>;
   static constexpr bool kHasSamples = false;
   static constexpr bool kReadsSums = true;
-  static constexpr int kInFlight = 4;
+  static constexpr int kInFlight = kPacksInFlight<T>;
   static constexpr Summing kSumming = Summing::kNone;
 
   Inputs<T, 3> inputs;
@@ -109,13 +126,13 @@ struct TrainingDxPass {
   template <class Lanes>
   LRN_BN_DEVICE void visit(const Spot& spot, const Pack<T> (&packs)[3], const Lanes& of_lane,
                            ThreadSums<T>&) const {
-    GradValues<T> values = read(packs, [&](int lane) { return of_lane[lane].normalizer; });
+    GradValues<T> values = read(packs, [&](int lane) { return of_lane[lane].gains.normalizer; });
     if (sizeof(T) == 2 && dz != nullptr) store(dz, spot, narrow<T>(values.dz));
 #pragma unroll
     for (int lane = 0; lane < kPackSize<T>; ++lane) {
-      const auto& [normalizer, correction] = of_lane[lane];
+      const auto& [gains, correction] = of_lane[lane];
       const F shifted = values.dz[lane] - correction.mean_dz;
-      values.dz[lane] = fma(-values.centered[lane], correction.slope, shifted) * normalizer.gain;
+      values.dz[lane] = fma(-values.centered[lane], correction.slope, shifted) * gains.factor;
     }
     store(dx, spot, narrow<T>(values.dz));
   }
@@ -139,7 +156,7 @@ void backward(const BatchNormGradArgs& args, Context& context) {
                        {tensors, args.negative_slope},
                        static_cast<T*>(args.dz),
                        dx,
-                       {{args}}};
+                       {args}};
   if (!corrects_dx(args.phases) || extent.size() == 0) {
     const Sweep kind = takes_sums(args.phases) ? Sweep::kSumming : Sweep::kForwards;
     const Partials<F> partials = sweep(extent, first, kind, none, context);

@@ -26,6 +26,8 @@ struct ForwardRows {
     args.reserve_variance.set_if_present(channel, v);
     const ChannelValues values = {args.scale.get_or(channel, 1), args.offset.get_or(channel, 0), m,
                                   v};
+    args.scale_copy.set_if_present(channel, values.scale);
+    args.offset_copy.set_if_present(channel, values.offset);
     start_row(table[channel], args, channel, normalizer<F>(values, args.epsilon));
   }
 };
@@ -39,10 +41,12 @@ struct BackwardRows {
   LRN_BN_DEVICE void operator()(int64_t channel, const Sums& sums) const {
     TableRow<F>& row = table[channel];
     const ChannelValues given = read_channel(args, channel);
-    if (!has_sums) return start_row(row, args, channel, normalizer<F>(given, args.epsilon));
+    if (!has_sums) {
+      row.factor = dx_factor<F>(args, channel, given);
+      return start_row(row, args, channel, normalizer<F>(given, args.epsilon));
+    }
     row.correction = finish_grad_sums<F>(args, channel, given, {sums.first, sums.second});
     row.weight = 1;
-    row.factor = row.normalizer.gain;
   }
 };
 

@@ -79,6 +79,7 @@ LRN_BN_DEVICE void start_rows(const Group<F>& group, TableRow<F>* table) {
   for (int64_t c = Warp{}.first(); c < group.size(); c += kWarp) {
     table[group.first_channel() + c].normalizer = group.normalizer(c);
     table[group.first_channel() + c].leak = group.leak(c);
+    table[group.first_channel() + c].factor = group.factor();
   }
 }
 
@@ -129,12 +130,11 @@ struct FinishGroupSums {
   LRN_BN_DEVICE void group(int64_t index) const {
     Group<F> group(args.norm, index);
     group.read_statistics();
-    const GroupCorrection<F> result = group.finish_grad_sums(args, Warp{});
+    const GradCorrection<F> correction = group.finish_grad_sums(args, Warp{});
     for (int64_t c = Warp{}.first(); c < group.size(); c += kWarp) {
       TableRow<F>& row = table[group.first_channel() + c];
-      row.correction = result.correction;
-      row.weight = group.scale(c);
-      row.factor = result.inverse_std;
+      row.correction = correction;
+      row.weight = group.current_scale(c);
     }
   }
 };

@@ -26,13 +26,23 @@ struct OutputCoefficients {
 };
 
 template <class F>
+struct SumsCoefficients {
+  Normalizer<F> normalizer;
+  F leak, factor;
+
+  static LRN_BN_DEVICE SumsCoefficients of(const TableRow<F>& row) {
+    return {row.normalizer, row.leak, row.factor};
+  }
+};
+
+template <class F>
 struct TableDxCoefficients {
-  F mean, offset, leak, weight, factor;
+  Normalizer<F> normalizer;
+  F leak, weight, factor;
   GradCorrection<F> correction;
 
   static LRN_BN_DEVICE TableDxCoefficients of(const TableRow<F>& row) {
-    return {row.normalizer.mean, row.normalizer.offset, row.leak, row.weight,
-            row.factor,          row.correction};
+    return {row.normalizer, row.leak, row.weight, row.factor, row.correction};
   }
 };
 
@@ -91,7 +101,7 @@ template <class T>
 constexpr int kGradPacksInFlight = sizeof(T) == 4 ? 4 : 2;
 
 template <class T>
-struct TableSumsPass : ReadsTable<T, OutputCoefficients> {
+struct TableSumsPass : ReadsTable<T, SumsCoefficients> {
   using F = Compute<T>;
   static constexpr int kInFlight = kGradPacksInFlight<T>;
   static constexpr Summing kSumming = Summing::kWithSlopes;
@@ -121,8 +131,7 @@ struct TableSumsPass : ReadsTable<T, OutputCoefficients> {
     if (dz != nullptr) store_anywhere(dz, spot, values.dz);
     if (dx == nullptr) return;
 #pragma unroll
-    for (int lane = 0; lane < kPackSize<T>; ++lane)
-      values.dz[lane] *= of_lane[lane].normalizer.gain;
+    for (int lane = 0; lane < kPackSize<T>; ++lane) values.dz[lane] *= of_lane[lane].factor;
     store_anywhere(dx, spot, values.dz);
   }
 };
@@ -140,10 +149,7 @@ struct TableDxPass : ReadsTable<T, TableDxCoefficients> {
   template <class Lanes>
   LRN_BN_DEVICE void visit(const Spot& spot, const Pack<T> (&packs)[3], const Lanes& of_lane,
                            ThreadSums<T>&) const {
-    GradValues<T> values(packs, third, [&](int lane) {
-      const auto& c = of_lane[lane];
-      return Normalizer<F>{c.mean, c.weight * c.factor, c.offset};
-    });
+    GradValues<T> values(packs, third, [&](int lane) { return of_lane[lane].normalizer; });
     this->activator.take_back(values.dz, values.z, [&](int lane) { return of_lane[lane].leak; });
 #pragma unroll
     for (int lane = 0; lane < kPackSize<T>; ++lane) {

@@ -8,7 +8,7 @@
 
 namespace lrn_bn::cuda {
 
-// dx = (dz * weight - mean_dz - d * slope) * factor, where weight * factor is the gain.
+// dx = (dz * weight - mean_dz - d * slope) * factor
 template <class F>
 struct TableRow {
   Normalizer<F> normalizer;
@@ -42,7 +42,7 @@ template <class T>
 void write_output(const Tabled<T>& tabled, const OutputTensors& tensors, Context& context);
 
 // Sums dz and dz * (x - mean), and then the terms of the slopes' gradient if `of_slopes`. It writes
-// dz, and dz * gain as dx, where those exist.
+// dz, and dz * factor as dx, where those exist.
 template <class T>
 Partials<Compute<T>> sum_gradients(const Tabled<T>& tabled, const GradTensors& tensors,
                                    bool of_slopes, Context& context);

@@ -38,13 +38,15 @@ class ForwardOp {
     side_input_ = side_input;
   }
 
-  void is_given(const OptionalTensor& mean, const OptionalTensor& variance, const char* when) {
+  void is_given(const OptionalTensor& mean, const OptionalTensor& variance, const char* when,
+                bool float64_too = false) {
     if (!mean || !variance) {
       checks.fail(mean ? "variance" : "mean", " is None, but mean and variance of shape (",
                   checks.channels(), ",) are required ", when);
     }
-    args.mean = checks.channel_vector("mean", mean);
-    args.variance = checks.channel_vector("variance", variance);
+    args.mean = float64_too ? checks.reserve("mean", *mean) : checks.channel_vector("mean", mean);
+    args.variance = float64_too ? checks.reserve("variance", *variance)
+                                : checks.channel_vector("variance", variance);
   }
 
   void tracks(const OptionalTensor& mean, const OptionalTensor& variance,
@@ -76,8 +78,15 @@ class ForwardOp {
     return tensor;
   }
 
-  Results five_results(bool float64_reserves) {
-    return {y(), statistic(args.batch_mean), statistic(args.batch_variance),
+  OptionalTensor copy_of(const ChannelVector& source, ChannelVector& destination) {
+    if (!source.present()) return {};
+    Tensor tensor = call().vector_output(checks.channels(), source.dtype);
+    destination = writable_vector(tensor);
+    return tensor;
+  }
+
+  std::tuple<Tensor, Tensor, Tensor, Tensor> statistics(bool float64_reserves) {
+    return {statistic(args.batch_mean), statistic(args.batch_variance),
             statistic(args.reserve_mean, float64_reserves),
             statistic(args.reserve_variance, float64_reserves)};
   }
@@ -134,10 +143,10 @@ Results fused_batch_norm(const Tensor& x, const OptionalTensor& scale, const Opt
     op.is_given(mean, variance,
                 is_training ? "when exponential_avg_factor is not 1" : "with is_training=False");
   }
-  return op.run(op.five_results(float64_reserves));
+  return op.run(std::tuple_cat(std::make_tuple(op.y()), op.statistics(float64_reserves)));
 }
 
-std::tuple<Tensor, Tensor, Tensor> fused_batch_norm_layer(
+std::tuple<Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor> fused_batch_norm_layer(
     const Tensor& x, const OptionalTensor& scale, const OptionalTensor& offset,
     const OptionalTensor& side_input, double epsilon, int64_t channel_dim, int64_t activation,
     double negative_slope, bool is_training, const OptionalTensor& running_mean,
@@ -150,10 +159,14 @@ std::tuple<Tensor, Tensor, Tensor> fused_batch_norm_layer(
   if (is_training) {
     op.tracks(running_mean, running_var, num_batches_tracked, momentum, guarded, biased, skipped);
   } else {
-    op.is_given(running_mean, running_var, "with is_training=False");
+    op.is_given(running_mean, running_var, "with is_training=False", /*float64_too=*/true);
   }
-  return op.run(std::tuple{op.y(), op.statistic(op.args.reserve_mean, /*float64=*/true),
-                           op.statistic(op.args.reserve_variance, /*float64=*/true)});
+  const bool copies = activation != 0 && !(side_input && is_mask(op.args.activation));
+  return op.run(
+      std::tuple{op.y(), op.statistic(op.args.reserve_mean, /*float64=*/true),
+                 op.statistic(op.args.reserve_variance, /*float64=*/true),
+                 op.copy_of(copies ? op.args.scale : ChannelVector{}, op.args.scale_copy),
+                 op.copy_of(copies ? op.args.offset : ChannelVector{}, op.args.offset_copy)});
 }
 
 std::tuple<Tensor, Tensor> batch_norm_statistics(const Tensor& x, int64_t channel_dim,
@@ -177,8 +190,7 @@ Tensor fused_batch_norm_output(const Tensor& x, const OptionalTensor& scale,
   ForwardOp op("fused_batch_norm", x, channel_dim);
   op.normalizes(scale, offset, side_input, epsilon, activation, negative_slope, slopes);
   op.args.statistics = Statistics::kGiven;
-  op.args.mean = op.checks.reserve("mean", mean);
-  op.args.variance = op.checks.reserve("variance", variance);
+  op.is_given(mean, variance, "", /*float64_too=*/true);
   return op.run(op.y());
 }
 
@@ -195,13 +207,8 @@ Tensor batch_norm_moments(const Tensor& x, int64_t channel_dim) {
   return row;
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> batch_norm_apply(
-    const Tensor& x, const OptionalTensor& scale, const OptionalTensor& offset,
-    const Tensor& gathered_moments, double epsilon, int64_t channel_dim,
-    const OptionalTensor& side_input, int64_t activation, double negative_slope,
-    bool float64_reserves) {
-  ForwardOp op("batch_norm_apply", x, channel_dim);
-  op.normalizes(scale, offset, side_input, epsilon, activation, negative_slope);
+Results batch_norm_merge(const Tensor& x, int64_t channel_dim, const Tensor& gathered_moments) {
+  ForwardOp op("batch_norm_merge", x, channel_dim);
   op.args.statistics = Statistics::kGathered;
   op.args.gathered_moments = op.checks.gathered_rows("gathered_moments", gathered_moments,
                                                      moments_row_size(op.checks.channels()));
@@ -210,7 +217,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> batch_norm_apply(
   Tensor total_count = op.call().scalar_output(DType::kFloat64);
   if (op.checks.channels() == 0) torch::stable::zero_(total_count);
   op.args.total_count = static_cast<double*>(total_count.mutable_data_ptr());
-  return op.run(std::tuple_cat(op.five_results(float64_reserves), std::make_tuple(total_count)));
+  return op.run(
+      std::tuple_cat(op.statistics(/*float64_reserves=*/true), std::make_tuple(total_count)));
 }
 
 }  // namespace
@@ -221,7 +229,7 @@ STABLE_TORCH_LIBRARY_IMPL(torch_lrn_bn, LRN_BN_DISPATCH_KEY, m) {
   m.impl("_batch_norm_statistics", TORCH_BOX(&batch_norm_statistics));
   m.impl("_fused_batch_norm_output", TORCH_BOX(&fused_batch_norm_output));
   m.impl("_batch_norm_moments", TORCH_BOX(&batch_norm_moments));
-  m.impl("_batch_norm_apply", TORCH_BOX(&batch_norm_apply));
+  m.impl("_batch_norm_merge", TORCH_BOX(&batch_norm_merge));
 }
 
 }  // namespace lrn_bn::ops

@@ -2,6 +2,7 @@
 #include <torch/csrc/stable/library.h>
 
 #include <tuple>
+#include <utility>
 
 #include "ops/backend.h"
 #include "ops/call.h"
@@ -16,7 +17,8 @@ class GradOp {
   GradOp(GradPhases phases, const Tensor& dy, const Tensor& x, const OptionalTensor& scale,
          const Tensor& mean, const Tensor& variance, double epsilon, int64_t channel_dim,
          const OptionalTensor& offset, int64_t activation, double negative_slope,
-         const OptionalTensor& y = {}, const OptionalTensor& side_input = {})
+         const OptionalTensor& forward_scale, const OptionalTensor& side_input = {},
+         const OptionalTensor& slopes = {}, const OptionalTensor& y = {})
       : checks("fused_batch_norm_grad", "x", x, channel_dim) {
     checks.like_main("y_backprop", dy);
     checks.like_main("y", y);
@@ -31,9 +33,15 @@ class GradOp {
     args.epsilon = checks.epsilon(epsilon);
     args.activation = checks.activation(activation);
     args.negative_slope = checks.finite("negative_slope", negative_slope);
-    if (y) checks.y_tells_slope(side_input.has_value(), args.activation, negative_slope);
+    args.slopes = first_row(checks.slopes(slopes, args.activation, /*by_sample=*/false));
+    if (y) checks.y_tells_slope(side_input || slopes, args.activation, negative_slope);
     scale_grad_dtype_ = scale ? args.scale.dtype : statistics_dtype(args.dtype);
     offset_grad_dtype_ = offset ? args.offset.dtype : scale_grad_dtype_;
+    if (forward_scale) {
+      if (!scale) checks.fail("forward_scale is given, but scale is None");
+      args.current_scale =
+          std::exchange(args.scale, checks.channel_vector("forward_scale", forward_scale));
+    }
     has_side_ = y || side_input;
 
     call_.emplace(x, args.dtype);
@@ -44,19 +52,16 @@ class GradOp {
     args.side_input = call_->input(side_input);
   }
 
-  void leaks_by(const OptionalTensor& slopes) {
-    args.slopes = first_row(checks.slopes(slopes, args.activation, /*by_sample=*/false));
-  }
-
-  Tensor slopes_grad(const Tensor& slopes) {
-    Tensor tensor = call_->vector_output(slopes.size(0), args.slopes.dtype);
+  Tensor slopes_grad(const OptionalTensor& slopes) {
+    if (!slopes) return call_->vector_output(0, args.dtype);
+    Tensor tensor = call_->vector_output(slopes->size(0), args.slopes.dtype);
     args.slope_terms = static_cast<double*>(call_->scratch(checks.channels() * sizeof(double)));
-    slopes_grad_ = {args.slope_terms, writable_vector(tensor), slopes.size(0)};
+    slopes_grad_ = {args.slope_terms, writable_vector(tensor), slopes->size(0)};
     return tensor;
   }
 
   Tensor dx() { return full_size(args.dx); }
-  Tensor dz(bool wanted = true) {
+  Tensor dz(bool wanted) {
     return has_side_ && wanted ? full_size(args.dz) : call_->vector_output(0, args.dtype);
   }
   Tensor scale_grad() { return parameter_grad(args.scale_grad, scale_grad_dtype_); }
@@ -111,41 +116,36 @@ GradPhases local_phases(bool is_training, bool parameter_grads) {
 std::tuple<Tensor, Tensor, Tensor> fused_batch_norm_grad(
     const Tensor& dy, const Tensor& x, const OptionalTensor& scale, const Tensor& mean,
     const Tensor& variance, double epsilon, int64_t channel_dim, bool is_training,
-    const OptionalTensor& offset, int64_t activation, double negative_slope) {
+    const OptionalTensor& offset, int64_t activation, double negative_slope,
+    const OptionalTensor& forward_scale) {
   GradOp op(local_phases(is_training, true), dy, x, scale, mean, variance, epsilon, channel_dim,
-            offset, activation, negative_slope);
+            offset, activation, negative_slope, forward_scale);
   return op.run(op.dx(), op.scale_grad(), op.offset_grad());
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> fused_batch_norm_grad_with_choices(
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> fused_batch_norm_grad_with_choices(
     const Tensor& dy, const Tensor& x, const OptionalTensor& scale, const Tensor& mean,
     const Tensor& variance, double epsilon, int64_t channel_dim, bool is_training,
-    const OptionalTensor& offset, int64_t activation, const OptionalTensor& y, bool parameter_grads,
-    double negative_slope, const OptionalTensor& side_input, bool side_grad) {
-  GradOp op(local_phases(is_training, parameter_grads), dy, x, scale, mean, variance, epsilon,
-            channel_dim, offset, activation, negative_slope, y, side_input);
-  return op.run(op.dx(), op.scale_grad(), op.offset_grad(), op.dz(side_grad));
+    const OptionalTensor& offset, int64_t activation, double negative_slope,
+    const OptionalTensor& forward_scale, const OptionalTensor& side_input,
+    const OptionalTensor& slopes, const OptionalTensor& y, bool side_grad, bool parameter_grads,
+    bool sums_only) {
+  const GradPhases phases =
+      sums_only ? GradPhases::kSumsOnly : local_phases(is_training, parameter_grads || slopes);
+  GradOp op(phases, dy, x, scale, mean, variance, epsilon, channel_dim, offset, activation,
+            negative_slope, forward_scale, side_input, slopes, y);
+  return op.run(sums_only ? op.sums() : op.dx(), op.scale_grad(), op.offset_grad(),
+                op.dz(side_grad), op.slopes_grad(slopes));
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> batch_norm_grad_sums(
-    const Tensor& dy, const Tensor& x, const OptionalTensor& scale, const Tensor& mean,
-    const Tensor& variance, double epsilon, int64_t channel_dim, const OptionalTensor& offset,
-    int64_t activation, const OptionalTensor& y, double negative_slope,
-    const OptionalTensor& side_input) {
-  GradOp op(GradPhases::kSumsOnly, dy, x, scale, mean, variance, epsilon, channel_dim, offset,
-            activation, negative_slope, y, side_input);
-  return op.run(op.sums(), op.scale_grad(), op.offset_grad(), op.dz());
-}
-
-Tensor batch_norm_grad_apply(const Tensor& dy, const Tensor& x, const OptionalTensor& scale,
+Tensor batch_norm_grad_apply(const Tensor& gathered_sums, const Tensor& total_count,
+                             const Tensor& dy, const Tensor& x, const OptionalTensor& scale,
                              const Tensor& mean, const Tensor& variance, double epsilon,
                              int64_t channel_dim, const OptionalTensor& offset, int64_t activation,
-                             const Tensor& gathered_sums, const Tensor& total_count,
-                             double negative_slope, const OptionalTensor& side_input,
-                             const OptionalTensor& slopes) {
+                             double negative_slope, const OptionalTensor& forward_scale,
+                             const OptionalTensor& side_input, const OptionalTensor& slopes) {
   GradOp op(GradPhases::kApplyGathered, dy, x, scale, mean, variance, epsilon, channel_dim, offset,
-            activation, negative_slope, std::nullopt, side_input);
-  op.leaks_by(slopes);
+            activation, negative_slope, forward_scale, side_input, slopes);
   op.args.gathered_sums =
       op.checks.gathered_rows("gathered_sums", gathered_sums, 2 * op.checks.channels());
   op.args.ranks = gathered_sums.size(0);
@@ -154,26 +154,11 @@ Tensor batch_norm_grad_apply(const Tensor& dy, const Tensor& x, const OptionalTe
   return std::get<0>(op.run(op.dx()));
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> batch_norm_prelu_grad(
-    const Tensor& dy, const Tensor& x, const OptionalTensor& scale, const Tensor& mean,
-    const Tensor& variance, double epsilon, int64_t channel_dim, bool is_training,
-    const OptionalTensor& offset, const Tensor& slopes, const OptionalTensor& side_input,
-    bool side_grad, bool sums_only) {
-  const GradPhases phases = sums_only ? GradPhases::kSumsOnly : local_phases(is_training, true);
-  GradOp op(phases, dy, x, scale, mean, variance, epsilon, channel_dim, offset,
-            static_cast<int64_t>(Activation::kLeakyRelu), 0, std::nullopt, side_input);
-  op.leaks_by(slopes);
-  return op.run(sums_only ? op.sums() : op.dx(), op.scale_grad(), op.offset_grad(),
-                op.dz(side_grad), op.slopes_grad(slopes));
-}
-
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(torch_lrn_bn, LRN_BN_DISPATCH_KEY, m) {
   m.impl("fused_batch_norm_grad", TORCH_BOX(&fused_batch_norm_grad));
   m.impl("_fused_batch_norm_grad", TORCH_BOX(&fused_batch_norm_grad_with_choices));
-  m.impl("_batch_norm_prelu_grad", TORCH_BOX(&batch_norm_prelu_grad));
-  m.impl("_batch_norm_grad_sums", TORCH_BOX(&batch_norm_grad_sums));
   m.impl("_batch_norm_grad_apply", TORCH_BOX(&batch_norm_grad_apply));
 }
 

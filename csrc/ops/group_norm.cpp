@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <tuple>
+#include <utility>
 
 #include "ops/backend.h"
 #include "ops/call.h"
@@ -108,13 +109,19 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> fused_group_norm_grad(
     const Tensor& dy, const Tensor& x, int64_t num_groups, const OptionalTensor& scale,
     const Tensor& mean, const Tensor& variance, double epsilon, int64_t channel_dim,
     const OptionalTensor& offset, const OptionalTensor& side_input, int64_t activation,
-    double negative_slope, const OptionalTensor& slopes, const OptionalTensor& y, bool side_grad) {
+    double negative_slope, const OptionalTensor& slopes, const OptionalTensor& y, bool side_grad,
+    const OptionalTensor& forward_scale) {
   GroupOp op("fused_group_norm_grad", x, num_groups, scale, offset, epsilon, channel_dim,
              side_input, activation, negative_slope, slopes);
   op.checks.like_main("y_backprop", dy);
   op.checks.like_main("y", y);
   if (y) op.checks.y_tells_slope(side_input || slopes, op.activation, negative_slope);
   op.is_given(mean, variance);
+  if (forward_scale) {
+    if (!scale) op.checks.fail("forward_scale is given, but scale is None");
+    op.norm.current_scale =
+        std::exchange(op.norm.scale, op.checks.channel_matrix("forward_scale", forward_scale));
+  }
 
   Call& call = op.start();
   const int64_t channels = op.checks.channels(), terms = op.is_empty() ? 0 : x.size(0) * channels;

@@ -24,22 +24,26 @@ STABLE_TORCH_LIBRARY(torch_lrn_bn, m) {
       "negative_slope=0.01, bool float64_reserves=False, Tensor? negative_slopes=None) -> (Tensor, "
       "Tensor, Tensor, Tensor, Tensor)");
   // With an activation, y_backprop is first taken back through it, at the values that this
-  // offset and no side input give. Returns x_backprop, scale_backprop, offset_backprop.
-  // scale_backprop has the dtype of scale, else of the statistics; offset_backprop that of offset,
-  // else of scale_backprop.
+  // offset, no side input and forward_scale (by default, scale) give. Returns x_backprop,
+  // scale_backprop, offset_backprop. scale_backprop has the dtype of scale, else of the statistics;
+  // offset_backprop that of offset, else of scale_backprop.
   m.def(
       "fused_batch_norm_grad(Tensor y_backprop, Tensor x, Tensor? scale, Tensor reserve_space_1, "
       "Tensor reserve_space_2, float epsilon=0.0001, int channel_dim=-1, bool is_training=True, "
-      "Tensor? offset=None, int activation=0, float negative_slope=0.01) -> (Tensor, Tensor, "
+      "Tensor? offset=None, int activation=0, float negative_slope=0.01, Tensor? "
+      "forward_scale=None) -> (Tensor, Tensor, "
       "Tensor)");
   // The same with more choices. Given side_input, or in its place y to read a mask from, the
-  // gradient before the activation is a fourth result if side_grad. In inference,
-  // parameter_grads=False skips the sums. A result that is not computed has shape (0,).
+  // gradient before the activation is a fourth result if side_grad. The fifth is the slopes'. In
+  // inference, parameter_grads=False skips the sums. With sums_only, for synchronised training, the
+  // first result is this rank's sums. A result that is not computed has shape (0,).
   m.def(
       "_fused_batch_norm_grad(Tensor y_backprop, Tensor x, Tensor? scale, Tensor reserve_space_1, "
       "Tensor reserve_space_2, float epsilon, int channel_dim, bool is_training, Tensor? offset, "
-      "int activation, Tensor? y, bool parameter_grads, float negative_slope=0.01, Tensor? "
-      "side_input=None, bool side_grad=True) -> (Tensor, Tensor, Tensor, Tensor)");
+      "int activation, float negative_slope, Tensor? forward_scale=None, Tensor? side_input=None, "
+      "Tensor? negative_slopes=None, Tensor? y=None, "
+      "bool side_grad=True, bool parameter_grads=True, bool sums_only=False) -> (Tensor, Tensor, "
+      "Tensor, Tensor, Tensor)");
 
   // momentum=None is the cumulative average. Where total_count is given and 0, nothing changes.
   // For `guarded`, and `skipped` below, see core/running_stats.h.
@@ -49,13 +53,14 @@ STABLE_TORCH_LIBRARY(torch_lrn_bn, m) {
       "total_count=None, bool guarded=True) -> ()");
 
   // An eager layer's whole forward pass. Returns y, and the mean and the biased variance that it
-  // used, in float64. Training moves any running statistics, by the biased variance if `biased`.
+  // used, in float64; and copies of scale and offset, if backward cannot read the activation's
+  // slope from y. Training moves any running statistics, by the biased variance if `biased`.
   m.def(
       "_fused_batch_norm_layer(Tensor x, Tensor? scale, Tensor? offset, Tensor? side_input, float "
       "epsilon, int channel_dim, int activation, float negative_slope, bool is_training, "
       "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? num_batches_tracked, float? "
       "momentum, bool guarded, bool biased, Tensor(d!)? skipped, Tensor? negative_slopes=None) -> "
-      "(Tensor, Tensor, Tensor)");
+      "(Tensor, Tensor, Tensor, Tensor?, Tensor?)");
   // Its two halves, which give the same bits.
   m.def(
       "_batch_norm_statistics(Tensor x, int channel_dim, Tensor(a!)? running_mean, Tensor(b!)? "
@@ -66,34 +71,21 @@ STABLE_TORCH_LIBRARY(torch_lrn_bn, m) {
       "epsilon, int channel_dim, int activation, float negative_slope, Tensor mean, Tensor "
       "variance, Tensor? negative_slopes=None) -> Tensor");
 
-  // The four phases, for synchronised training. With C channels, what travels is float64:
-  // moments are (1 + 2C,), gathered to (ranks, 1 + 2C); sums are (2C,), gathered to (ranks, 2C).
+  // For synchronised training. With C channels, what travels is float64: moments are (1 + 2C,),
+  // gathered to (ranks, 1 + 2C); sums are (2C,), gathered to (ranks, 2C).
   m.def("_batch_norm_moments(Tensor x, int channel_dim) -> Tensor");
-  // Returns fused_batch_norm's five results for the whole batch, and total_count (float64, 0-d).
+  // Returns fused_batch_norm's four statistics for the whole batch, with float64 reserves, and
+  // total_count (float64, 0-d). It reads no value of x.
   m.def(
-      "_batch_norm_apply(Tensor x, Tensor? scale, Tensor? offset, Tensor gathered_moments, float "
-      "epsilon, int channel_dim, Tensor? side_input, int activation, float negative_slope=0.01, "
-      "bool float64_reserves=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
-  // Returns this rank's sums, scale_backprop, offset_backprop and the side input's gradient.
-  m.def(
-      "_batch_norm_grad_sums(Tensor y_backprop, Tensor x, Tensor? scale, Tensor reserve_space_1, "
-      "Tensor reserve_space_2, float epsilon, int channel_dim, Tensor? offset, int activation, "
-      "Tensor? y, float negative_slope=0.01, Tensor? side_input=None) -> (Tensor, Tensor, Tensor, "
-      "Tensor)");
+      "_batch_norm_merge(Tensor x, int channel_dim, Tensor gathered_moments) -> (Tensor, Tensor, "
+      "Tensor, Tensor, Tensor)");
   // Returns x_backprop. Pass an already masked gradient with activation 0.
   m.def(
-      "_batch_norm_grad_apply(Tensor y_backprop, Tensor x, Tensor? scale, Tensor reserve_space_1, "
+      "_batch_norm_grad_apply(Tensor gathered_sums, Tensor total_count, Tensor y_backprop, Tensor "
+      "x, Tensor? scale, Tensor reserve_space_1, "
       "Tensor reserve_space_2, float epsilon, int channel_dim, Tensor? offset, int activation, "
-      "Tensor gathered_sums, Tensor total_count, float negative_slope=0.01, Tensor? "
+      "float negative_slope, Tensor? forward_scale=None, Tensor? "
       "side_input=None, Tensor? negative_slopes=None) -> Tensor");
-
-  // Back through a PReLU. Returns the gradients of x, scale, offset, side_input and the slopes.
-  // With sums_only, for synchronised training, the first is this rank's sums instead.
-  m.def(
-      "_batch_norm_prelu_grad(Tensor y_backprop, Tensor x, Tensor? scale, Tensor reserve_space_1, "
-      "Tensor reserve_space_2, float epsilon, int channel_dim, bool is_training, Tensor? offset, "
-      "Tensor negative_slopes, Tensor? side_input, bool side_grad, bool sums_only) -> (Tensor, "
-      "Tensor, Tensor, Tensor, Tensor)");
 
   // Axis 0 is the batch. scale, offset and negative_slopes are (C,) or (N, C), and the last may be
   // (1,). Returns y, and the mean and the biased variance as (N, num_groups) in float64.
@@ -113,9 +105,13 @@ STABLE_TORCH_LIBRARY(torch_lrn_bn, m) {
       "fused_group_norm_grad(Tensor y_backprop, Tensor x, int num_groups, Tensor? scale, Tensor "
       "mean, Tensor variance, float epsilon=0.00001, int channel_dim=-1, Tensor? offset=None, "
       "Tensor? side_input=None, int activation=0, float negative_slope=0.01, Tensor? "
-      "negative_slopes=None, Tensor? y=None, bool side_grad=True) -> (Tensor, Tensor, Tensor, "
+      "negative_slopes=None, Tensor? y=None, bool side_grad=True, Tensor? forward_scale=None) -> "
+      "(Tensor, Tensor, Tensor, "
       "Tensor, Tensor)");
 
   m.def("relu(Tensor features) -> Tensor");
   m.def("relu_grad(Tensor gradients, Tensor features) -> Tensor");
+
+  // Of a tensor's bytes, as a few int64 values. Equal bytes on one device give equal values.
+  m.def("_checksum(Tensor x) -> Tensor");
 }

@@ -22,7 +22,8 @@ def test_opcheck(case):
 def test_opcheck_of_the_private_grad_op(training, sums, has_y):
     dy, x, y = torch.randn(3, 4, 3, dtype=torch.bfloat16)
     vectors = (torch.randn(3).bfloat16(), torch.randn(3), torch.rand(3))
-    args = (dy, x, *vectors, 1e-3, 1, training, torch.randn(3), 1, y if has_y else None, sums)
+    args = (dy, x, *vectors, 1e-3, 1, training, torch.randn(3), 1, 0.0, None, None, None)
+    args += (y if has_y else None, True, sums)
     torch.library.opcheck(ops._fused_batch_norm_grad.default, args)
 
 

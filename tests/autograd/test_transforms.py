@@ -178,7 +178,7 @@ def test_private_ops_refuse_a_derivative():
 
     def private_grad(x):
         v = torch.ones(3)
-        return ops._fused_batch_norm_grad(x, x, v, v, v, 0.1, 1, True, v, 0, None, True)[0].sum()
+        return ops._fused_batch_norm_grad(x, x, v, v, v, 0.1, 1, True, v, 0, 0.0)[0].sum()
 
     x = torch.randn(4, 3)
     for function in moments, private_grad:

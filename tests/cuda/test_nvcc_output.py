@@ -23,7 +23,7 @@ NORM_KERNELS = ("sweep_kernel", "both_sweeps_kernel", "whole_groups_kernel")
 # Bytes in a load, where a main loop does not have 16. See "Kernels" in docs/contributing/cuda.md.
 NARROWER = {
     r"lrn_columns_kernel<\w+, 1,|lrn_general_kernel|finish_kernel|running_stats_kernel": None,
-    r"groups_kernel|parameter_grads_kernel": None,
+    r"groups_kernel|parameter_grads_kernel|checksum_kernel": None,
 }
 
 

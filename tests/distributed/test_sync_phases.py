@@ -19,16 +19,28 @@ def run_phases(x, dy, side, scale, offset, sizes, dim, activation):
     sides = [None] * len(sizes) if side is None else side.split(sizes)
     code = reference.ACTIVATION_CODES[activation]
     moments = torch.stack([ops._batch_norm_moments(part, dim) for part in xs])
-    forwards = [
-        ops._batch_norm_apply(part, scale, offset, moments, EPSILON, dim, side_part, code)
-        for part, side_part in zip(xs, sides, strict=True)
-    ]
+    forwards = []
+    for part, side_part in zip(xs, sides, strict=True):
+        merged = ops._batch_norm_merge(part, dim, moments)
+        options = (EPSILON, dim, code, 0.0, *merged[2:4])
+        y = ops._fused_batch_norm_output(part, scale, offset, side_part, *options)
+        forwards.append((y, *merged))
     *_, mean, variance, count = forwards[0]
-    saved = (scale, mean, variance, EPSILON, dim, offset)
+    saved = (scale, mean, variance, EPSILON, dim)
     masks_by_y = code and side is not None
-    sums, dscales, doffsets, masked = zip(
+    sums, dscales, doffsets, masked, _ = zip(
         *(
-            ops._batch_norm_grad_sums(g, part, *saved, code, forward[0] if masks_by_y else None)
+            ops._fused_batch_norm_grad(
+                g,
+                part,
+                *saved,
+                True,
+                offset,
+                code,
+                0.0,
+                y=forward[0] if masks_by_y else None,
+                sums_only=True,
+            )
             for g, part, forward in zip(dys, xs, forwards, strict=True)
         ),
         strict=True,
@@ -36,7 +48,7 @@ def run_phases(x, dy, side, scale, offset, sizes, dim, activation):
     if masks_by_y:
         dys, code = masked, 0
     dxs = [
-        ops._batch_norm_grad_apply(g, part, *saved, code, torch.stack(sums), count)
+        ops._batch_norm_grad_apply(torch.stack(sums), count, g, part, *saved, offset, code, 0.0)
         for g, part in zip(dys, xs, strict=True)
     ]
     return forwards, (torch.cat(dxs), sum(dscales), sum(doffsets), torch.cat(dys))
@@ -120,16 +132,16 @@ def test_fake_kernels_match(dtype, affine):
     x = torch.randn(2, 4, 5, 3).to(dtype).permute(0, 3, 1, 2)
     scale = torch.rand(3).to(dtype) if affine else None
     moments = ops._batch_norm_moments(x, 1)[None]
-    apply = (x, scale, scale, moments, EPSILON, 1, x.clone(), 1)
-    y, _, _, mean, variance, count = ops._batch_norm_apply(*apply)
-    backward = (x.contiguous(), x, scale, mean, variance, EPSILON, 1, scale, 1)
-    sums = ops._batch_norm_grad_sums(*backward, y)[0][None]
+    *_, mean, variance, count = ops._batch_norm_merge(x, 1, moments)
+    call = (x.contiguous(), x, scale, mean, variance, EPSILON, 1)
+    backward = (*call, True, scale, 1, 0.0, None, None, None)
+    sums = ops._fused_batch_norm_grad(*backward, sums_only=True)[0][None]
     for op, args in (
         (ops._batch_norm_moments, (x, 1)),
-        (ops._batch_norm_apply, apply),
-        (ops._batch_norm_grad_sums, (*backward, y)),
-        (ops._batch_norm_grad_sums, (*backward, None)),
-        (ops._batch_norm_grad_apply, (*backward, sums, count)),
+        (ops._batch_norm_merge, (x, 1, moments)),
+        (ops._fused_batch_norm_grad, (*backward, x.relu(), True, True, True)),
+        (ops._fused_batch_norm_grad, (*backward, None, True, True, True)),
+        (ops._batch_norm_grad_apply, (sums, count, *call, scale, 1, 0.0)),
     ):
         results = torch.library.opcheck(op, args, test_utils=("test_schema", "test_faketensor"))
         assert set(results.values()) == {"SUCCESS"}

@@ -105,7 +105,7 @@ def test_an_empty_tensor_with_too_many_channels(channels):
     x, vector = torch.empty(0, channels), torch.ones(1).expand(channels)
     for call in (
         lambda: ops._fused_batch_norm_grad(
-            x, x, None, vector, vector, 0.1, 1, False, None, 0, None, False
+            x, x, None, vector, vector, 0.1, 1, False, None, 0, 0.0, parameter_grads=False
         ),
         lambda: ops._fused_batch_norm_output(x, None, None, None, 0.1, 1, 0, 0.0, vector, vector),
         lambda: ops._batch_norm_moments(x, 1),

@@ -45,7 +45,7 @@ CASES = [
     (lambda: ops.fused_batch_norm_grad(X, X, V, V, V.int()), "reserve_space_2 must have dtype"),
     (lambda: ops.fused_batch_norm_grad(X, X, V, V, V, -1.0), "epsilon must be finite"),
     (
-        lambda: ops._batch_norm_apply(X, V, V, X, 0.1, -1, None, 0),
+        lambda: ops._batch_norm_merge(X, -1, X),
         r"gathered_moments.*\(ranks, 11\)",
     ),
 ]

@@ -37,8 +37,8 @@ def test_random_shapes_strides_and_modes(device, dtype):
             *widened(x, scale, offset, side), EPSILON, dim, 0, 0.0, *reserves
         )
         dz, leaks = through_activation(dy, own_z, None, slopes, dim)
-        common = (dy, x, scale, *reserves, *options, offset, slopes, side, True)
-        dx, dscale, doffset, dside, dslopes = ops._batch_norm_prelu_grad(*common, False)
+        common = (dy, x, scale, *reserves, *options, offset, 3, 0.0, None, side, slopes)
+        dx, dscale, doffset, dside, dslopes = ops._fused_batch_norm_grad(*common)
         expected = reference.batch_norm_grad(dz, x, scale, *reserves, *options)
         largest, count = dz.abs().max().item(), x.numel() // shape[dim]
         assert_matches(dx, expected[0], largest * gain)
@@ -51,11 +51,11 @@ def test_random_shapes_strides_and_modes(device, dtype):
         if side is not None:
             assert_matches(dside, dz)
         if training:  # in the two halves of synchronised training
-            sums, *others = ops._batch_norm_prelu_grad(*common, True)
+            sums, *others = ops._fused_batch_norm_grad(*common, sums_only=True)
             assert all(map(torch.equal, others, (dscale, doffset, dside, dslopes)))
-            totals = (sums[None], sums.new_tensor(count), 0.0, side, slopes)
+            totals = (sums[None], sums.new_tensor(count))
             halves = ops._batch_norm_grad_apply(
-                dy, x, scale, *reserves, EPSILON, dim, offset, 3, *totals
+                *totals, dy, x, scale, *reserves, EPSILON, dim, offset, 3, 0.0, None, side, slopes
             )
             assert torch.equal(halves, dx)
 

@@ -21,8 +21,8 @@ def everything(x, dy):
     lrn = (2, 1.0, 1e-4, 0.75, 1)
     smooth = ops.fused_batch_norm(x, None, None, channel_dim=1, side_input=dy, activation=4)[0]
     slopes, groups = torch.linspace(-1, 1, x.shape[1]), 2 if x.shape[1] % 2 == 0 else 1
-    leaky = ops._batch_norm_prelu_grad(
-        dy, x, None, *forward[3:], 1e-4, 1, True, None, slopes, None, False, False
+    leaky = ops._fused_batch_norm_grad(
+        dy, x, None, *forward[3:], 1e-4, 1, True, None, 3, 0.0, negative_slopes=slopes
     )
     tail = (None, 3, 0.0, slopes[:1])
     grouped = ops.fused_group_norm(x, groups, slopes, None, 1e-4, 1, *tail)

@@ -38,7 +38,8 @@ def check_backward(dy, x, dim, scale, offset, reserves, training, side, activati
     masks_by_y = side is not None and activation is not None
     if side is not None and not masks_by_y:
         side = None
-    *grads, dz = ops._fused_batch_norm_grad(*common, y if masks_by_y else None, True)
+    choices = (*common, 0.01, None, None, None, y if masks_by_y else None)
+    *grads, dz, _ = ops._fused_batch_norm_grad(*choices)
 
     # The mask comes from the kernel's own forward pass, as a z at the edge may round either way.
     if not masks_by_y:
@@ -61,7 +62,7 @@ def check_backward(dy, x, dim, scale, offset, reserves, training, side, activati
     for actual, sums in zip(grads[1:], expected[1:], strict=True):
         assert_matches(actual, sums, largest * count**0.5 + sums.abs())
     if not training:
-        frozen = ops._fused_batch_norm_grad(*common, y if masks_by_y else None, False)
+        frozen = ops._fused_batch_norm_grad(*choices, parameter_grads=False)
         assert torch.equal(frozen[0], grads[0])
         assert torch.equal(frozen[3], dz)
 

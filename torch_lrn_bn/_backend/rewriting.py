@@ -257,8 +257,8 @@ class Rewriter:
             if x is call.x and keeps_x:
                 x = copy(x, _copy_unless_kept, *operands)
         if norm.kind and not norm.kind.keeps_parameters:
-            scale, offset = copy(scale), copy(offset)
-        elif not (_is_trained(offset) and self.accesses.is_only_read(offset)):
+            scale = copy(scale)
+        if offset is not None and not value_of(offset).is_leaf:
             offset = copy(offset)
         return call._replace(x=x, scale=scale, offset=offset, tail=tail)
 

@@ -9,7 +9,7 @@ from .._compat import is_watched
 from .batch_norm import BatchNorm
 from .batch_norm.sync import Peers
 from .group_norm import GroupNorm
-from .norm.call import record, run
+from .norm.call import counting_once, record, run
 from .norm.kind import Norm, NormCall
 from .norm.running_stats import Tracking
 from .norm.tail import Tail
@@ -49,5 +49,5 @@ def run_in_graph(
     trains = scale is not None and scale.requires_grad and torch.is_grad_enabled()
     is_usual = trains and norm.of_input and norm.peers is None and type(x) is Tensor
     if is_usual and not is_watched((x, scale, offset, side_input, slopes)):
-        return record(x, scale, offset, side_input, slopes, (norm, tail))
+        return record(x, scale, offset, side_input, slopes, (counting_once(norm), tail))
     return run(_new(NormCall, (x, scale, offset, norm, tail)))

@@ -18,6 +18,7 @@ from .._ops.batch_norm.sync import Peers
 from .._ops.dispatch import is_plain_eager
 from .._ops.norm.call import record
 from .._ops.norm.kind import NormCall
+from .._ops.norm.reruns import counts_batch
 from .._ops.norm.running_stats import UNTRACKED, Tracking
 from .._ops.norm.tail import NO_TAIL, Tail
 from ._fx import record_as_leaf, refuse_scripting
@@ -105,6 +106,7 @@ class BatchNormBase(NormLayer, _compat.NormBase):
         if plan is not None:
             plan.last_input_was_small = True
         tracking = (mean, variance, batches, self.momentum, True, self._biased_running_var, None)
+        tracking = tracking if counts_batch(mean) else UNTRACKED
         norm = _new(BatchNorm, (self.eps, dim, True, _new(Tracking, tracking), None, None, None))
         return record(x, weight, bias, side_input, slopes, (norm, tail))
 
@@ -144,6 +146,8 @@ class BatchNormBase(NormLayer, _compat.NormBase):
             tracking = Tracking(mean, variance, batches, momentum, True, biased, skipped)
         else:
             tracking = UNTRACKED
+            if training and mean is not None and is_plain_eager((x,)):
+                counts_batch(mean, tracks=False)
         return NormCall(x, weight, bias, BatchNorm(self.eps, dim, of_batch, tracking, peers), tail)
 
     def _skipped_batches(self, x: Tensor, mean: Tensor | None) -> Tensor | None:

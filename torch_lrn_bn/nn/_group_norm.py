@@ -184,9 +184,9 @@ class DropInInstanceNorm(NormLayer, _compat.InstanceNorm):
             return None
         tracking = Tracking(mean, variance, None, self.momentum or 0.0, guarded=False)
         norm: Norm = (_GroupNorm if of_input else BatchNorm)(self.eps, 1, of_input, tracking)
-        copies = torch.is_grad_enabled()  # as torch's keeps for backward
-        scale, offset = (v.clone() if copies and v is not None else v for v in (weight, bias))
-        return NormCall(laid_out_as_by_instance_norm(x), scale, offset, norm, NO_TAIL)
+        if weight is not None and torch.is_grad_enabled():
+            weight = weight.clone()  # as torch's keeps for backward
+        return NormCall(laid_out_as_by_instance_norm(x), weight, bias, norm, NO_TAIL)
 
 
 class InstanceNorm1d(DropInInstanceNorm, torch.nn.InstanceNorm1d):

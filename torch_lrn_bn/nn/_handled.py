@@ -187,8 +187,8 @@ class _Frozen(Handled):
         x = plainly_contiguous(x.to(torch.promote_types(x.dtype, weight.dtype)))
         if weight.dtype not in (x.dtype, torch.float32):
             return None
-        if torch.is_grad_enabled():  # its own forward keeps neither for backward
-            weight, bias = weight.clone(), bias.clone()
+        if torch.is_grad_enabled():  # its own forward does not keep it for backward
+            weight = weight.clone()
         eps = self.eps if self._handler.eps is None else self._handler.eps
         return NormCall(
             x, weight, bias, BatchNorm(eps, 1, False, Tracking(mean, variance)), NO_TAIL

@@ -40,3 +40,4 @@ class GradArguments(NamedTuple):
     offset: Tensor | None
     activation: int
     negative_slope: float
+    forward_scale: Tensor | None

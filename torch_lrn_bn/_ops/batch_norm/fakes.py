@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._activations import LEAKY_RELU
 from ..._arguments import statistics_dtype
 from ..checks import Checks
 from ..dispatch import ops, register_fake
@@ -34,9 +33,11 @@ def _fake_results(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _fake_layer(x: Tensor, scale: Any, offset: Any, side_input: Any, *rest: Any) -> Any:
     epsilon, dim, activation, slope, is_training, mean, variance, *_, slopes = rest
+    if not is_training and mean is not None and mean.dtype == torch.float64:
+        is_training = True  # which reads no statistics
     options = (epsilon, dim, is_training, 1.0, side_input, activation, slope, True, slopes)
     y, _, _, *reserves = _fake_results(x, scale, offset, mean, variance, *options)
-    return y, *reserves
+    return y, *reserves, None, None
 
 
 def _fake_statistics(x: Tensor, channel_dim: int, *_: Any) -> tuple[Tensor, ...]:
@@ -60,27 +61,31 @@ def _fake_gradients(
     is_training: bool,
     offset: Tensor | None,
     activation: int,
-    y: Tensor | None = None,
-    parameter_grads: bool = True,
-    negative_slope: float = 0.0,
+    negative_slope: float,
+    forward_scale: Tensor | None,
     side_input: Tensor | None = None,
+    slopes: Tensor | None = None,
+    y: Tensor | None = None,
     side_grad: bool = True,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    parameter_grads: bool = True,
+    sums_only: bool = False,
+) -> tuple[Tensor, ...]:
     checks = Checks("fused_batch_norm_grad", "x", x, channel_dim)
     checks.like_main(y_backprop=dy, y=y, side_input=side_input)
-    checks.channel_vectors(scale=scale, offset=offset)
+    checks.channel_vectors(scale=scale, offset=offset, forward_scale=forward_scale)
     checks.channel_vectors(torch.float64, reserve_space_1=mean, reserve_space_2=variance)
     checks.norm_options(epsilon, activation, negative_slope)
-    length = checks.channels if is_training or parameter_grads else 0
+    takes_sums = is_training or parameter_grads or sums_only or slopes is not None
+    length = checks.channels if takes_sums else 0
     dscale = x.new_empty(length, dtype=statistics_dtype(x) if scale is None else scale.dtype)
-    doffset = x.new_empty(length, dtype=(dscale if offset is None else offset).dtype)
     has_dz = side_grad and (y is not None or side_input is not None)
-    return torch.empty_like(x), dscale, doffset, torch.empty_like(x) if has_dz else x.new_empty(0)
-
-
-def _fake_grad(*arguments: Any) -> tuple[Tensor, ...]:
-    *shared, negative_slope = arguments
-    return _fake_gradients(*shared, negative_slope=negative_slope)[:3]  # type: ignore[misc]
+    return (
+        x.new_empty(2 * length, dtype=torch.float64) if sums_only else torch.empty_like(x),
+        dscale,
+        x.new_empty(length, dtype=(dscale if offset is None else offset).dtype),
+        torch.empty_like(x) if has_dz else x.new_empty(0),
+        x.new_empty(0) if slopes is None else slopes.new_empty(slopes.shape),
+    )
 
 
 def _fake_moments(x: Tensor, channel_dim: int) -> Tensor:
@@ -88,32 +93,9 @@ def _fake_moments(x: Tensor, channel_dim: int) -> Tensor:
     return x.new_empty(1 + 2 * channels, dtype=torch.float64)
 
 
-def _fake_merge(
-    x: Tensor, scale: Any, offset: Any, gathered: Tensor, epsilon: float, dim: int, *rest: Any
-) -> tuple[Tensor, ...]:
-    arguments = Arguments(x, scale, offset, None, None, epsilon, dim, True, 1.0, *rest)
-    return *_fake_results(*arguments), gathered.new_empty(())
-
-
-def _fake_grad_sums(*arguments: Any) -> tuple[Tensor, ...]:
-    *leading, offset, activation, y, slope, side_input = arguments
-    trailing: Any = (True, offset, activation, y, True, slope, side_input)
-    _, dscale, doffset, dz = _fake_gradients(*leading, *trailing)
-    return dscale.new_empty(2 * dscale.numel(), dtype=torch.float64), dscale, doffset, dz
-
-
-def _fake_grad_apply(*arguments: Any) -> Tensor:
-    *leading, offset, activation, _, _, slope, side_input, _ = arguments
-    trailing: Any = (True, offset, activation, None, True, slope, side_input)
-    return _fake_gradients(*leading, *trailing)[0]
-
-
-def _fake_prelu_grad(*arguments: Any) -> tuple[Tensor, ...]:
-    *leading, slopes, side_input, side_grad, sums_only = arguments
-    trailing: Any = (LEAKY_RELU, None, True, 0.0, side_input, side_grad)
-    dx, dscale, doffset, dz = _fake_gradients(*leading, *trailing)
-    first = dscale.new_empty(2 * dscale.numel(), dtype=torch.float64) if sums_only else dx
-    return first, dscale, doffset, dz, slopes.new_empty(slopes.shape)
+def _fake_merge(x: Tensor, channel_dim: int, gathered: Tensor) -> tuple[Tensor, ...]:
+    arguments = Arguments(x, None, None, channel_dim=channel_dim, float64_reserves=True)
+    return *_fake_results(*arguments)[1:], gathered.new_empty(())
 
 
 for _op, _fake in (
@@ -121,12 +103,10 @@ for _op, _fake in (
     (ops._fused_batch_norm_layer, _fake_layer),
     (ops._batch_norm_statistics, _fake_statistics),
     (ops._fused_batch_norm_output, _fake_output),
-    (ops.fused_batch_norm_grad, _fake_grad),
+    (ops.fused_batch_norm_grad, lambda *arguments: _fake_gradients(*arguments)[:3]),
     (ops._fused_batch_norm_grad, _fake_gradients),
-    (ops._batch_norm_prelu_grad, _fake_prelu_grad),
     (ops._batch_norm_moments, _fake_moments),
-    (ops._batch_norm_apply, _fake_merge),
-    (ops._batch_norm_grad_sums, _fake_grad_sums),
-    (ops._batch_norm_grad_apply, _fake_grad_apply),
+    (ops._batch_norm_merge, _fake_merge),
+    (ops._batch_norm_grad_apply, lambda sums, count, dy, x, *_: torch.empty_like(x)),
 ):
     register_fake(_op.default, _fake)

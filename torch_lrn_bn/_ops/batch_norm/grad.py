@@ -14,7 +14,7 @@ from .norm import BatchNorm
 
 
 def _saved(a: GradArguments) -> Saved:
-    return a.x, a.scale, a.offset, None, None, a.mean, a.variance, None
+    return a.x, a.scale, a.offset, None, None, a.mean, a.variance, None, a.forward_scale
 
 
 def _terms(a: GradArguments) -> GradTerms:
@@ -46,4 +46,3 @@ class FusedBatchNormGradFunction(OpFunction):
 register(FusedBatchNormGradFunction)
 register_vmap(ops.fused_batch_norm_grad.default, map_as_channels)
 register_without_derivative(ops._fused_batch_norm_grad.default)
-register_without_derivative(ops._batch_norm_prelu_grad.default)

@@ -22,9 +22,9 @@ from ..dispatch import (
 )
 from ..function import backward_is_differentiated
 from ..norm import running_stats
-from ..norm.call import finish, fits
-from ..norm.kind import NormCall, Saved, Wanted
-from ..norm.running_stats import UNTRACKED, Tracking, is_repeat
+from ..norm.call import counting_once, finish, fits
+from ..norm.kind import NormCall, Results, Saved, Wanted
+from ..norm.running_stats import UNTRACKED, Tracking
 from ..norm.tail import NO_TAIL, Tail
 from ..norm.terms import Terms, attach_statistics
 from ..standard import call_op
@@ -36,7 +36,6 @@ _statistics = ops._batch_norm_statistics.default
 _output = ops._fused_batch_norm_output.default
 _grad = ops.fused_batch_norm_grad.default
 _grad_with_choices = ops._fused_batch_norm_grad.default
-_prelu_grad = ops._batch_norm_prelu_grad.default
 _run_layer = without_frame(_layer)
 
 
@@ -56,21 +55,25 @@ class BatchNorm(NamedTuple):
 
     def forward(
         self, x: Tensor, scale: Tensor | None, offset: Tensor | None, tail: Tail
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        epsilon, dim, of_input, tracking, _, _, taken = self
+    ) -> Results:
+        epsilon, dim, of_input, tracking, peers, _, taken = self
         if taken is not None:
-            mean, variance, _ = taken
-            return self.output(x, scale, offset, tail, mean, variance), mean, variance
-        if of_input and is_repeat(tracking.guarded):
-            tracking = UNTRACKED
+            mean, variance, count = taken
+            if peers is not None:  # which a graph may hold
+                y = self.output(x, scale, offset, tail, mean, variance)
+                return y, mean, variance, None, None, count
+            of_input, tracking = False, Tracking(mean, variance)
         side, slopes, activation, slope, _ = tail
         try:
-            return _run_layer(
+            return *_run_layer(
                 x, scale, offset, side, epsilon, dim, activation, slope, of_input, *tracking, slopes
-            )
+            ), None
         except RuntimeError as error:
             restore_out_of_memory(error)
             raise
+
+    def unstarted(self) -> "BatchNorm":
+        return self if self.taken is None else self._replace(taken=None)
 
     def output(
         self,
@@ -119,59 +122,62 @@ class BatchNorm(NamedTuple):
             taken, track = sync.take_statistics(x, dim, tracking, peers)
             track()
         elif of_input:
-            moved = UNTRACKED if is_repeat(tracking.guarded) else tracking
+            moved = counting_once(self).tracking
             taken = (*call_below_autograd(_statistics, x, dim, *moved), None)
         else:
             taken = (tracking.mean.clone(), tracking.variance.clone(), None)
         return BatchNorm(epsilon, dim, of_input, tracking, peers, None, taken)
 
     def gradients(
-        self, dy: Tensor, saved: Saved, activation: int, negative_slope: float, wanted: Wanted
+        self,
+        dy: Tensor,
+        saved: Saved,
+        count: Tensor | None,
+        activation: int,
+        negative_slope: float,
+        wanted: Wanted,
     ) -> tuple[Any, ...]:
-        epsilon, dim, of_input, _, peers, _, taken = self
-        x, scale, offset, side_input, slopes, mean, variance, y = saved
+        epsilon, dim, of_input, _, peers, _, _ = self
+        x, scale, offset, side_input, slopes, mean, variance, y, forward_scale = saved
         of_x, of_scale, of_offset, of_side, _, of_statistics = wanted
-        if peers is not None and taken is not None:
-            backward = sync.Backward(self, peers, taken[2], activation, negative_slope, of_x)
+        if peers is not None and count is not None:
+            backward = sync.Backward(self, peers, count, activation, negative_slope, of_x)
             return sync.gradients(backward, dy, saved)
         if x is None:
             x = (dy if y is None else y).detach()  # gives its shape and layout, and is not read
         if of_statistics or backward_is_differentiated():
             saved = (x, *saved[1:])
             return self._differentiable(dy, saved, activation, negative_slope, of_statistics)
-        if slopes is not None:
-            given = (dy, x, scale, mean, variance, epsilon, dim, of_input, offset, slopes)
-            return *call_below_autograd(_prelu_grad, *given, side_input, of_side, False), None
         args = (dy, x, scale, mean, variance, epsilon, dim, of_input, offset, activation)
+        args += (negative_slope, forward_scale)
         takes_sums = of_input or of_scale or of_offset
         has_third_tensor = y is not None or side_input is not None
-        if takes_sums and not has_third_tensor:
-            return *call_below_autograd(_grad, *args, negative_slope), dy, None, None
-        dx, dscale, doffset, dz = call_below_autograd(
-            _grad_with_choices, *args, y, takes_sums, negative_slope, side_input, of_side
+        if takes_sums and not has_third_tensor and slopes is None:
+            return *call_below_autograd(_grad, *args), dy, None, None
+        dx, dscale, doffset, dz, dslopes = call_below_autograd(
+            _grad_with_choices, *args, side_input, slopes, y, of_side, takes_sums
         )
-        return dx, dscale, doffset, dz if has_third_tensor else dy, None, None
+        return dx, dscale, doffset, dz if has_third_tensor else dy, dslopes, None
 
     def _differentiable(
         self, dy: Tensor, saved: Saved, activation: int, slope: float, of_statistics: bool
     ) -> tuple[Any, ...]:
         """A backward pass that can be differentiated, and that reaches given statistics too."""
         epsilon, dim, of_input, *_ = self
-        x, scale, offset, side_input, slopes, mean, variance, y = saved
+        x, scale, offset, side_input, slopes, mean, variance, y, forward_scale = saved
         if of_input:
             mean, variance = attach_statistics(self, x, mean, variance)
         dslopes = None
         if y is not None or side_input is not None or slopes is not None:
-            t = Terms(self, (*saved[:5], mean, variance, y), activation, slope)
+            t = Terms(self, (*saved[:5], mean, variance, *saved[7:]), activation, slope)
             if slopes is not None:
                 dslopes = t.as_vector(t.over_positions(t.where_it_leaks(t.load(dy) * t.z)), slopes)
             dy, activation = t.store(t.through_activation(t.load(dy))), NO_ACTIVATION
         # The statistics' gradients are made of the parameters', which must not be rounded yet.
         dtype = statistics_dtype(x)
         scale, offset = (v if v is None else v.to(dtype) for v in (scale, offset))
-        dx, dscale, doffset = _grad(
-            dy, x, scale, mean, variance, epsilon, dim, of_input, offset, activation, slope
-        )
+        forward = (offset, activation, slope, forward_scale)
+        dx, dscale, doffset = _grad(dy, x, scale, mean, variance, epsilon, dim, of_input, *forward)
         dstatistics = None
         if of_statistics:
             inverse_std = (variance.to(dtype) + epsilon).rsqrt()

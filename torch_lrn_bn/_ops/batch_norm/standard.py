@@ -84,7 +84,8 @@ def _fused_batch_norm_grad(*arguments: Any) -> tuple[Tensor, ...]:
     dy, x = channels_first(a.y_backprop, a.channel_dim), channels_first(a.x, a.channel_dim)
     mean, variance = cast(a.mean, x.dtype), cast(a.variance, x.dtype)
     if a.activation != NO_ACTIVATION:
-        z = _normalized(x, a.scale, a.offset, mean, variance, a.epsilon)
+        scale = a.scale if a.forward_scale is None else a.forward_scale
+        z = _normalized(x, scale, a.offset, mean, variance, a.epsilon)
         dy = ACTIVATIONS[a.activation].gradient(dy, z, a.negative_slope)
     gain = spread((variance + number(a.epsilon, x)).rsqrt(), x)
     normalized = (x - spread(mean, x)) * gain

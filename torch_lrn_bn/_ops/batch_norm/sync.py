@@ -21,9 +21,8 @@ from ..norm.kind import Norm, Saved
 from ..norm.running_stats import Tracking
 
 _moments = ops._batch_norm_moments.default
-_merge = ops._batch_norm_apply.default
-_grad_sums = ops._batch_norm_grad_sums.default
-_prelu_grad = ops._batch_norm_prelu_grad.default
+_merge = ops._batch_norm_merge.default
+_grad = ops._fused_batch_norm_grad.default
 _grad_apply = ops._batch_norm_grad_apply.default
 
 
@@ -59,10 +58,8 @@ def take_statistics(
     if _compat.is_exporting():  # the program would lose the gradient
         _refuse("cannot be exported")
     gathered = peers.gather(call_below_autograd(_moments, x.detach(), channel_dim))
-    nothing = x.new_empty(0, x.shape[channel_dim])  # so that the op only merges
-    _, batch_mean, unbiased, mean, variance, count = call_below_autograd(
-        _merge, nothing, None, None, gathered, 0.0, 1, None, NO_ACTIVATION, 0.0, True
-    )
+    merged = call_below_autograd(_merge, x.detach(), channel_dim, gathered)
+    batch_mean, unbiased, mean, variance, count = merged
 
     def track() -> None:
         if tracking.mean is not None:
@@ -82,26 +79,20 @@ class Backward(NamedTuple):
 
 
 def _gradients(backward: Backward, dy: Tensor, *saved: Any) -> Gradients:
-    x, scale, offset, side_input, slopes, mean, variance, y = saved
+    x, scale, offset, side_input, slopes, mean, variance, y, forward_scale = saved
     norm, peers, count, activation, slope, needs_dx = backward
-    epsilon, dim = norm.epsilon, norm.channel_dim
-    forward_call = (x, scale, mean, variance, epsilon, dim, offset)
-    args: tuple[object, ...]
-    if slopes is None:
-        args = (dy, *forward_call, activation, y, slope, side_input)
-        (sums, dscale, doffset, dz), dslopes = call_below_autograd(_grad_sums, *args), None
-    else:
-        args = (dy, x, scale, mean, variance, epsilon, dim, True, offset, slopes, side_input)
-        sums, dscale, doffset, dz, dslopes = call_below_autograd(_prelu_grad, *args, True, True)
+    call = (x, scale, mean, variance, norm.epsilon, norm.channel_dim)
+    tail = (slope, forward_scale, side_input, slopes)
+    sums, dscale, doffset, dz, dslopes = call_below_autograd(
+        _grad, dy, *call, True, offset, activation, *tail, y, True, True, True
+    )
     dz = dy if y is None and side_input is None else dz
     if y is not None:
         dy, activation = dz, NO_ACTIVATION
     gathered = peers.gather(sums)  # Even where dx is not needed: another rank's may be.
     dx = None
     if needs_dx:
-        dx = call_below_autograd(
-            _grad_apply, dy, *forward_call, activation, gathered, count, slope, side_input, slopes
-        )
+        dx = call_below_autograd(_grad_apply, gathered, count, dy, *call, offset, activation, *tail)
     return dx, dscale, doffset, dz, dslopes, None
 
 
@@ -126,5 +117,5 @@ def gradients(backward: Backward, dy: Tensor, saved: Saved) -> Gradients:
     return compute(backward, dy, *saved)
 
 
-for _op in _moments, _merge, _grad_sums, _grad_apply:
+for _op in _moments, _merge, _grad_apply:
     register_without_derivative(_op)

@@ -38,6 +38,7 @@ class GradArguments(NamedTuple):
     negative_slopes: Tensor | None
     y: Tensor | None
     side_grad: bool
+    forward_scale: Tensor | None
 
     def has_dz(self) -> bool:
         return self.side_grad and (self.side_input is not None or self.y is not None)

@@ -38,6 +38,7 @@ def _fake_output(*arguments: Any) -> Tensor:
 def _fake_gradients(*arguments: Any) -> tuple[Tensor, ...]:
     a = GradArguments(*arguments)
     checks = _check("fused_group_norm_grad", a, mean=a.mean, variance=a.variance)
+    checks.channel_matrices(forward_scale=a.forward_scale)
     checks.like_main(y_backprop=a.y_backprop, y=a.y)
 
     def gradient_for(parameter: Tensor | None, size: int) -> Tensor:

@@ -8,7 +8,7 @@ from ..._arguments import statistics_dtype
 from ..._compat import OpOverload
 from ..dispatch import example_channel_dim
 
-_PARAMETERS = ("scale", "offset", "negative_slopes")
+_PARAMETERS = ("scale", "offset", "negative_slopes", "forward_scale")
 
 
 def _merged(op: OpOverload, args: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ..._arguments import statistics_dtype
 from ..dispatch import call_below_autograd, call_native, ops, register_vmap
 from ..function import backward_is_differentiated
 from ..norm import running_stats
-from ..norm.kind import NormCall, Saved, Wanted
+from ..norm.kind import NormCall, Results, Saved, Wanted
 from ..norm.running_stats import UNTRACKED, Tracking
 from ..norm.tail import Tail
 from ..norm.terms import attach_statistics
@@ -56,11 +56,14 @@ class GroupNorm(NamedTuple):
 
     def forward(
         self, x: Tensor, scale: Tensor | None, offset: Tensor | None, tail: Tail
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> Results:
         y, mean, variance = call_below_autograd(_op, *self._arguments(x, scale, offset, tail))
         if self.tracking.mean is not None:
             self._track(x, mean, variance)
-        return y, mean, variance
+        return y, mean, variance, None, None, None
+
+    def unstarted(self) -> "GroupNorm":
+        return self
 
     def output(
         self,
@@ -87,17 +90,25 @@ class GroupNorm(NamedTuple):
         return self._replace(tracking=UNTRACKED)
 
     def gradients(
-        self, dy: Tensor, saved: Saved, activation: int, negative_slope: float, wanted: Wanted
+        self,
+        dy: Tensor,
+        saved: Saved,
+        count: Tensor | None,
+        activation: int,
+        negative_slope: float,
+        wanted: Wanted,
     ) -> tuple[Any, ...]:
         epsilon, dim, _, _, _, groups, widens = self
-        x, scale, offset, side_input, slopes, mean, variance, y = saved
+        x, scale, offset, side_input, slopes, mean, variance, y, forward_scale = saved
         if widens:
-            x, scale, offset, slopes = _in_float32(x, scale, offset, slopes)
+            x, scale, offset, slopes, forward_scale = _in_float32(
+                x, scale, offset, slopes, forward_scale
+            )
         call = call_below_autograd
         if backward_is_differentiated():
             call, (mean, variance) = call_native, attach_statistics(self, x, mean, variance)
         norm = (x, groups or x.shape[dim], scale, mean, variance, epsilon, dim, offset)
-        tail = (side_input, activation, negative_slope, slopes, y, wanted[3])
+        tail = (side_input, activation, negative_slope, slopes, y, wanted[3], forward_scale)
         dx, dscale, doffset, dz, dslopes = call(_grad, dy, *norm, *tail)
         return dx, dscale, doffset, dy if side_input is None and y is None else dz, dslopes, None
 

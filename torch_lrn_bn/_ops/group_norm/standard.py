@@ -48,7 +48,8 @@ def _fused_group_norm_grad(*arguments: Any) -> tuple[Tensor, ...]:
     dy, x = channels_first(a.y_backprop, a.channel_dim), channels_first(a.x, a.channel_dim)
     inverse_std = (cast(a.variance, x.dtype)[..., None] + number(a.epsilon, x)).rsqrt()
     normalized = (_by_group(x, a.num_groups) - cast(a.mean, x.dtype)[..., None]) * inverse_std
-    z = _before_activation(normalized.reshape_as(x), a)
+    forward = a if a.forward_scale is None else a._replace(scale=a.forward_scale)
+    z = _before_activation(normalized.reshape_as(x), forward)
     z = z if a.y is None else channels_first(a.y, a.channel_dim)
 
     def gradient_for(parameter: Tensor | None, terms: Tensor) -> Tensor:

@@ -2,62 +2,92 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ... import _memory
-from .kind import Norm, Wanted
+from ..._compat import is_transformed
+from .kind import NormCall, Results, Wanted
 from .tail import Tail, backward_keeps
 
 
-def save(
-    ctx: Any, norm: Norm, tail: Tail, values: tuple[Any, ...], wanted: Wanted, y: Tensor
-) -> None:
-    """`values` are x, scale, offset, mean and variance."""
-    x, scale, offset, mean, variance = values
+def save(ctx: Any, call: NormCall, results: Results, wanted: Wanted) -> None:
+    x, scale, offset, norm, tail = call
+    y, mean, variance, forward_scale, forward_offset, count = results
     side_input, slopes, activation, negative_slope, _ = tail
     _, of_scale, of_offset, _, _, of_statistics = wanted
     keeps_x, keeps_side, keeps_y = backward_keeps(
         tail, norm.of_input or of_scale or of_offset or of_statistics
     )
-    x, side_input = x if keeps_x else None, side_input if keeps_side else None
-    saved = (x, scale, offset, side_input, slopes, mean, variance, y if keeps_y else None)
-    if norm.groups is not None and not activation and offset is not None and offset.dim() == 1:
-        saved = (x, scale, None, *saved[3:])  # as torch's own does not keep it
+    recomputes = activation and not keeps_y
+    if not recomputes or is_transformed():
+        forward_scale = forward_offset = None
+    elif forward_scale is None and forward_offset is None:
+        # An optimizer may step before backward, which has to find the activation's input again.
+        forward_scale, forward_offset = _copy(scale), _copy(offset)
+    # torch's norms do not keep the offset, so a parameter may change without an error.
+    parameter = None
+    if offset is not None and not (recomputes and forward_offset is None):
+        if offset.is_leaf:
+            parameter, offset = offset if of_offset else None, None
+        elif not recomputes and offset.dim() == 1:
+            offset = None
+    saved = (
+        *(x if keeps_x else None, scale, offset, side_input if keeps_side else None, slopes),
+        *(mean, variance, y if keeps_y else None, forward_scale, forward_offset, count),
+    )
     # A checkpoint knows saved tensors only by their order and shapes. With another order, it
     # notices a layer that is fused in one of its two runs and not in the other.
     ctx.save_for_backward(*(saved[::-1] if activation else saved))
-    ctx.norm = (norm, activation, negative_slope, wanted)
+    # A spent graph may live long, so no tensor of this call stays on it.
+    ctx.norm = (norm.unstarted(), parameter, activation, negative_slope, wanted)
     if _memory.open_blocks and _memory.is_saving():
         if keeps_x:
-            _offer_recipe(ctx, norm, tail, values, y, keeps_side)
+            _offer_recipe(ctx, call, results, forward_scale, forward_offset, keeps_side)
         else:
             _memory.note("its norms are frozen, and keep no input to compute their outputs from")
 
 
+def _copy(vector: Tensor | None) -> Tensor | None:
+    return None if vector is None else vector.clone()
+
+
 def _offer_recipe(
-    ctx: Any, norm: Norm, tail: Tail, values: tuple[Any, ...], y: Tensor, saves_side_input: bool
+    ctx: Any,
+    call: NormCall,
+    results: Results,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    saves_side_input: bool,
 ) -> None:
-    (x, scale, offset, mean, variance), slopes = values, tail.slopes
-    scale, offset, slopes = (
-        v if v is None else v.detach().clone() for v in (scale, offset, slopes)
-    )
+    norm, (side_input, slopes, activation, negative_slope, _) = call.norm.unstarted(), call.tail
+    y, mean, variance, *_ = results
+    if scale is None and offset is None:
+        scale, offset = _copy(call.scale), _copy(call.offset)
+    slopes = _copy(slopes)
     if not norm.of_input:  # they may be the running ones
-        mean, variance = mean.detach().clone(), variance.detach().clone()
-    _, _, activation, negative_slope, _ = tail
+        mean, variance = mean.clone(), variance.clone()
 
     def compute(x: Tensor, side_input: Tensor | None = None) -> Tensor:
         again = Tail(side_input, slopes, activation, negative_slope)
         return norm.output(x, scale, offset, again, mean, variance)
 
-    _memory.offer_recipe(ctx, y, compute, x, tail.side_input, saves_side_input)
+    _memory.offer_recipe(ctx, y, compute, call.x, side_input, saves_side_input)
 
 
 def gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
     """In the order of `Wanted`; None where not wanted."""
-    norm, activation, negative_slope, wanted = ctx.norm
-    saved = ctx.saved_tensors[::-1] if activation else ctx.saved_tensors
+    norm, parameter, activation, negative_slope, wanted = ctx.norm
+    *saved, forward_offset, count = ctx.saved_tensors[::-1] if activation else ctx.saved_tensors
+    offset = saved[2] if parameter is None else parameter
+    if forward_offset is None:
+        saved[2] = offset
+    elif offset is not None and torch.is_grad_enabled():
+        saved[2] = forward_offset + (offset - offset.detach())
+    else:
+        saved[2] = forward_offset
     dx, dscale, doffset, dside, dslopes, dstatistics = norm.gradients(
-        dy, saved, activation, negative_slope, wanted
+        dy, saved, count, activation, negative_slope, wanted
     )
     _, of_scale, of_offset, of_side, of_slopes, _ = wanted
     return (

@@ -10,6 +10,8 @@ from ..._compat import lean_apply
 from ..dispatch import is_plain_eager
 from . import backward
 from .kind import Norm, NormCall
+from .reruns import counts_batch
+from .running_stats import UNTRACKED
 from .tail import Tail
 
 
@@ -29,9 +31,10 @@ class LayerFunction(torch.autograd.Function):
         rest: tuple[Norm, Tail],
     ) -> Tensor:
         norm, tail = rest
-        y, mean, variance = norm.forward(x, scale, offset, tail)
-        backward.save(ctx, norm, tail, (x, scale, offset, mean, variance), ctx.needs_input_grad, y)
-        return y
+        results = norm.forward(x, scale, offset, tail)
+        call = tuple.__new__(NormCall, (x, scale, offset, norm, tail))
+        backward.save(ctx, call, results, ctx.needs_input_grad)
+        return results[0]
 
     # Where a rank's gradient is None, autograd fills in zeros, so that it joins the collective.
     backward = staticmethod(backward.gradients)
@@ -57,12 +60,21 @@ def has_fixed_statistics(norm: Norm) -> bool:
     return not (mean is None or variance is None or mean.requires_grad or variance.requires_grad)
 
 
+def counting_once(norm: Any) -> Any:
+    """The norm for a call that is made now, and not traced."""
+    tracking = norm.tracking
+    if tracking.guarded and norm.of_input and tracking.mean is not None:
+        return norm if counts_batch(tracking.mean) else norm._replace(tracking=UNTRACKED)
+    return norm
+
+
 def run(call: NormCall) -> Tensor:
     x, scale, offset, norm, tail = call
     side_input, slopes, _, _, _ = tail
     is_plain = norm.peers is None and is_plain_eager((x, scale, offset, side_input, slopes))
     if not (is_plain and has_fixed_statistics(norm)):
         return norm.in_steps(call)
+    norm = counting_once(norm)
     if records_gradient(call):
         return record(x, scale, offset, side_input, slopes, (norm, tail))
     if norm.of_input:

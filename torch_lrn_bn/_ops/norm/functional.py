@@ -13,11 +13,10 @@ from .terms import Terms, attach_statistics
 
 
 def save(ctx: Any, call: NormCall, results: Sequence[Tensor], of_statistics: bool = False) -> None:
-    x, scale, offset, norm, tail = call
-    y, mean, variance = results
+    x, scale, offset, _, tail = call
     inputs = (x, scale, offset, tail.side_input, tail.slopes)
     wanted = (*(tensor is not None and tensor.requires_grad for tensor in inputs), of_statistics)
-    backward.save(ctx, norm, tail, (x, scale, offset, mean, variance), wanted, y)
+    backward.save(ctx, call, (*results, None, None, None), wanted)
 
 
 def gradients(ctx: Any, dy: Tensor | None, arguments: Sequence[str]) -> Gradients:
@@ -35,6 +34,6 @@ def tangent(call: NormCall, results: Sequence[Tensor], dots: Mapping[str, Any]) 
     if norm.of_input:
         mean, variance = attach_statistics(norm, x, mean, variance)
     _, _, reads_y = backward_keeps(tail, needs_x=True)
-    saved = (x, scale, offset, tail.side_input, tail.slopes, mean, variance, y if reads_y else None)
+    saved = (x, scale, offset, *tail[:2], mean, variance, y if reads_y else None, None)
     terms = Terms(norm, saved, tail.activation, tail.negative_slope)
     return terms.output_tangent(tuple(dots.get(name) for name in SAVED))

@@ -10,7 +10,12 @@ from .tail import Tail
 
 # Plain tuples, as making a named one takes as long as a small kernel.
 Saved = tuple[Any, ...]
-SAVED = ("x", "scale", "offset", "side_input", "negative_slopes", "mean", "variance", "y")
+SAVED = (
+    *("x", "scale", "offset", "side_input", "negative_slopes"),
+    *("mean", "variance", "y", "forward_scale"),
+)
+# y; the mean and the variance that it used; copies of scale and offset, or None; the peers' count.
+Results = tuple[Any, ...]
 Wanted = tuple[bool, ...]  # the gradients of the first five, and those of given statistics
 
 
@@ -42,8 +47,11 @@ class Norm(Protocol):
 
     def forward(
         self, x: Tensor, scale: Tensor | None, offset: Tensor | None, tail: Tail
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """One eager op, with all side effects: the output, and the mean and variance it used."""
+    ) -> Results:
+        """One eager op, with all side effects."""
+
+    def unstarted(self) -> "Norm":
+        """Without the tensors that `started` gave it."""
 
     def output(
         self,
@@ -63,7 +71,13 @@ class Norm(Protocol):
         """Has the call's side effects, or raises its errors. Returns a norm that has none."""
 
     def gradients(
-        self, dy: Tensor, saved: Saved, activation: int, negative_slope: float, wanted: Wanted
+        self,
+        dy: Tensor,
+        saved: Saved,
+        count: Tensor | None,
+        activation: int,
+        negative_slope: float,
+        wanted: Wanted,
     ) -> tuple[Any, ...]:
         """In the order of `Wanted`. Those that are not wanted may be anything."""
 

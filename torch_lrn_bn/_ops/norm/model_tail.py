@@ -40,8 +40,6 @@ def with_tail(call: NormCall, tail: Tail, original_keeps_input: bool) -> NormCal
         if needs_gradient(tail.side_input, tail.slopes) and not needs_gradient(x, scale, offset):
             original_keeps_input = False  # a norm that needs no gradient itself keeps nothing
             scale, offset = (v if v is None else v.clone() for v in (scale, offset))
-        elif norm.groups is not None and tail.activation and offset is not None:
-            offset = offset.clone()
         if keeps_x and not original_keeps_input:
             x = x.clone()
         if keeps_side and tail.side_input is not None:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._compat import is_in_backward
 from ..dispatch import call_below_autograd, ops, register_fake, registry
 from ..standard import call_op, register_autograd_kernel, register_standard_form
+from .reruns import counts_batch
 
 _op = ops._update_running_stats.default
 
@@ -26,14 +26,6 @@ class Tracking(NamedTuple):
 
 
 UNTRACKED = Tracking()
-
-
-def is_repeat(guarded: bool) -> bool:
-    """Whether this call would count a batch again, which torch's own layers do not mind.
-
-    Every kind of checkpointing, in torch or outside it, recomputes during the backward pass.
-    """
-    return guarded and is_in_backward()
 
 
 def update(tracking: Tracking, mean: Tensor, variance: Tensor, count: Tensor | None) -> None:
@@ -54,7 +46,7 @@ def _autograd_kernel(
 ) -> None:
     # A compiled graph may be re-run too, so it asks here, each time it runs. A graph that is being
     # traced, on tensor subclasses, must keep the op whenever that happens.
-    if not (is_repeat(guarded) and type(mean) is Tensor):
+    if not guarded or type(mean) is not Tensor or counts_batch(running_mean):
         state = (running_mean, running_var, batches)
         call_below_autograd(_op, *state, mean, variance, momentum, count, guarded)
 

@@ -43,7 +43,7 @@ class GradTerms(Terms):
 
         It lets go of each term after its last use, as this decides a gradient penalty's peak.
         """
-        _, scale, offset, side_input, slopes, mean, variance, _ = self.saved
+        _, scale, offset, side_input, slopes, mean, variance, *_ = self.saved
         dx_bar, dscale_bar, doffset_bar = self.load(bars[0]), *map(self.vector, bars[1:3])
         dside_bar, dslopes_bar = bars[3:]
         d, dz, s = self.centered, self.dz, self.inverse_std
@@ -90,12 +90,13 @@ class GradTerms(Terms):
             -self.over_group(self.over_positions(d_bar)).reshape(mean.shape),
             (-0.5 * s * s * s * s_bar).reshape(variance.shape),
             None,
+            None,
         )
 
     def output_tangents(self, dy_dot: Tensor | None, dots: Saved) -> tuple[Tensor | None, ...]:
         """Of dx, dscale, doffset, dside and dslopes, given those of dy and of what was saved."""
-        _, scale, offset, _, slopes, _, _, _ = self.saved
-        x_dot, scale_dot, offset_dot, side_dot, slopes_dot, mean_dot, variance_dot, _ = dots
+        _, scale, offset, _, slopes, *_ = self.saved
+        x_dot, scale_dot, offset_dot, side_dot, slopes_dot, mean_dot, variance_dot, *_ = dots
         d, dz, s = self.centered, self.dz, self.inverse_std
         dy_dot, scale_dot = self.load(dy_dot), self.vector(scale_dot)
         d_dot = self.load(x_dot) - self.statistic_or_zero(mean_dot)

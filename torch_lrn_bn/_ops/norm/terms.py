@@ -117,7 +117,7 @@ class Terms(Axes):
     """One call's values. `z` is that before the activation; for a mask, y may stand for it."""
 
     def __init__(self, norm: Norm, saved: Saved, activation: int, negative_slope: float) -> None:
-        x, scale, offset, side_input, slopes, mean, variance, y = saved
+        x, scale, offset, side_input, slopes, mean, variance, y, forward_scale = saved
         super().__init__(x, norm.channel_dim, norm.groups)
         self.norm, self.activation = norm, ACTIVATIONS[activation]
         self.slopes = None if slopes is None else self.vector(slopes)
@@ -135,6 +135,7 @@ class Terms(Axes):
         if y is not None:
             self.z = self.load(y)
         elif activation != NO_ACTIVATION:
+            scale = scale if forward_scale is None else forward_scale
             self.z = self._kernels_z(x, scale, offset, side_input, mean, variance)
             if self.activation.curvature is not None or slopes is not None:
                 z = self.centered * self.gain + self.vector(offset) + self.load(side_input)
@@ -168,7 +169,7 @@ class Terms(Axes):
 
     def output_tangent(self, dots: Saved) -> Tensor:
         """`dots` are the tangents of what was saved, with None for none."""
-        x_dot, scale_dot, offset_dot, side_dot, slopes_dot, mean_dot, variance_dot, _ = dots
+        x_dot, scale_dot, offset_dot, side_dot, slopes_dot, mean_dot, variance_dot, *_ = dots
         x_dot, s = self.load(x_dot), self.inverse_std
         if self.norm.of_input:
             mean_dot = self.average(x_dot)
