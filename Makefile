@@ -4,8 +4,7 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 OTHER_TORCH ?= torch==2.14.1
-OLDEST_TORCH ?= torch==2.10.0
-NEWEST_TORCH ?= torch==2.16.0
+EVERY_TORCH ?= $(addprefix torch==,2.10.0 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0)
 ONEDNN ?= $(CONDA_PREFIX)
 
 BIN := $(abspath $(VENV))/bin
@@ -74,8 +73,8 @@ bench: $(BUILT) $(call group,bench) ## Time the CPU kernels
 check-installs: ## Install from a wheel, an sdist and git, and test the wheel under OTHER_TORCH
 	PYTHON='$(PYTHON)' TORCH='$(TORCH)' OTHER_TORCH='$(OTHER_TORCH)' tests/install/check_installs.sh $(ARGS)
 
-check-torches: ## Test one wheel under OLDEST_TORCH and NEWEST_TORCH
-	PYTHON='$(PYTHON)' TORCH='$(TORCH)' OTHER_TORCH='$(OLDEST_TORCH) $(NEWEST_TORCH)' \
+check-torches: ## Test one wheel under each of EVERY_TORCH
+	PYTHON='$(PYTHON)' TORCH='$(TORCH)' OTHER_TORCH='$(EVERY_TORCH)' \
 		tests/install/check_installs.sh other-torch
 
 # No virtual environment, as a machine with a GPU may have no network.
@@ -91,7 +90,8 @@ vision-environment: $(BUILT)
 	$(MAKE) VENV=$(VENV)-vision TORCH='$(OTHER_TORCH)' $(VENV)-vision/.group-models
 
 survey: vision-environment ## Take public architectures through convert and the backend
-	$(VENV)-vision/bin/python -m pytest -q -s tests/survey/check_*.py $(ARGS)
+	$(VENV)-vision/bin/python -m pytest -q -s tests/survey/check_*.py \
+		tests/distributed/test_other_collectives.py $(ARGS)
 
 check-torchvision: vision-environment ## The same for torchvision's alone
 	$(VENV)-vision/bin/python -m pytest -q -s tests/survey/check_architectures.py -k torchvision $(ARGS)

@@ -46,6 +46,11 @@ def moments(x, dim=-1):
     return mean, (rows - mean).square().mean(0)
 
 
+def slope_option(activation, negative_slope):
+    """The functions and layers refuse a slope that their activation would ignore."""
+    return {"negative_slope": negative_slope} if activation == "leaky_relu" else {}
+
+
 def activate(z, activation, negative_slope=0.01):
     inner = math.sqrt(2 / math.pi) * (z + 0.044715 * z**3) if activation == "gelu_tanh" else None
     formulas = {

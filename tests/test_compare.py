@@ -199,3 +199,41 @@ def test_convert_fuses_as_much_after_something_has_been_compiled():
         rows = tlb.compare(model, (x,), seconds=60, progress=False).rows
         assert rows["convert"].peak == pytest.approx(rows["backend"].peak, abs=0.02)
         assert rows["convert"].peak < 0.9
+
+
+class Closes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Network()
+        self.step = lambda x, scale=2: scale * self.inner(x)
+
+    def forward(self, x):
+        return self.step(x)
+
+
+def test_a_lambda_that_refers_to_the_model_and_modules_inside_the_loss():
+    model, critic, x = Closes(), nn.Sequential(nn.Conv2d(2, 2, 1), nn.BatchNorm2d(2)), images()
+    critic[0].bias.grad = torch.ones(2)
+    before = copy.deepcopy([model.state_dict(), critic.state_dict()])
+    decayed = model.inner[0].weight
+    result = tlb.compare(model, (x,), loss=lambda y: critic(y).sin().sum() + decayed.square().sum())
+    torch.testing.assert_close([model.state_dict(), critic.state_dict()], before, rtol=0, atol=0)
+    assert critic[0].bias.grad.tolist() == [1, 1]
+    assert sum(p.grad is not None for p in (*model.parameters(), *critic.parameters())) == 1
+    assert result.rows["convert"].covered > 0.9
+
+
+def test_a_loss_is_differentiated_in_eval_too():
+    model = Network().eval()
+    result = tlb.compare(model, (images(),), loss=lambda y: y.square().mean())
+    assert list(result.rows) == NAMES and "A training step" in result.task and not model.training
+
+
+@pytest.mark.parametrize("in_float64", [True, False])
+def test_torchs_wrong_gradient_is_not_held_against_the_routes(in_float64, monkeypatch):
+    if not in_float64:
+        monkeypatch.setattr("torch_lrn_bn._compare.trial._FLOAT64_COSTS", 1e9)
+    model = Network().to(memory_format=torch.channels_last)
+    result = tlb.compare(model, (images()[:1].contiguous(memory_format=torch.channels_last),))
+    assert "Do not use convert" not in str(result) and "Do not use backend" not in str(result)
+    assert result.rows["convert"].error < 1e-4 and result.rows["backend"].error < 1e-4

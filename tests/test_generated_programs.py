@@ -37,50 +37,63 @@ def test_convert(seeds):
 
 @seeds(60)
 def test_backend(seeds):
-    def rewrite(model):
-        torch.compiler.reset()
-        return torch.compile(model, backend="torch_lrn_bn")
-
     tlb.backend_report(clear=True)
-    assert sum(programs.compare(seed, rewrite) for seed in seeds) > 3 * len(seeds)
+    assert sum(programs.compare(seed, compiled) for seed in seeds) > 3 * len(seeds)
     assert len(tlb.backend_report().fused) > len(seeds)
 
 
-def peak_and_results(model, call, x):
+def compiled(model):
+    torch.compiler.reset()
+    return torch.compile(model, backend="torch_lrn_bn")
+
+
+@seeds(24)
+@pytest.mark.parametrize("route", [convert, compiled])
+def test_under_autocast(route, seeds):
+    assert sum(programs.compare_under_autocast(seed, route) for seed in seeds) > len(seeds) / 2
+
+
+def peak_and_results(model, call, *step):
     state, results = copy.deepcopy(model.state_dict()), []
     switches = (model.steps, model.bn.training)
-    peak = peak_bytes(
-        lambda: results.append(programs.step(model, call, x, torch.enable_grad, None)[0])
-    )
+    peak = peak_bytes(lambda: results.append(programs.step(model, call, *step)[0]))
     model.load_state_dict(state)
     model.steps, model.bn.training = switches
     return peak, results[0]
 
 
-def check_saving(model, call):
-    x = torch.randn(3, 4, 32, 32).double()
+def check_saving(seed, route):
+    """Returns the bytes that were saved."""
+    dtype, mode = (
+        (torch.float32, programs.autocast) if seed % 3 == 2 else (torch.float64, torch.enable_grad)
+    )
+    model, tallies = programs.generate(seed).to(dtype), []
+    call, layout = route(model), programs.LAYOUTS[seed // 3 % len(programs.LAYOUTS)]
+    step = (torch.randn(3, 4, 32, 32, dtype=dtype), mode, None, layout)
+
+    def saving(*arguments):
+        with tlb.save_memory() as saved:
+            tallies.append(saved)
+            return call(*arguments)
+
     programs.SWITCHES.on = len(model.source) % 2 == 0
-    peak_and_results(model, call, x)  # compiles
-    peak, expected = peak_and_results(model, call, x)
-    if expected is not None:
-        saving_peak, actual = peak_and_results(model, tlb.save_memory()(call), x)
-        torch.testing.assert_close(
-            actual, expected, rtol=0, atol=0, equal_nan=True, msg=model.source
-        )
-        assert saving_peak <= 1.02 * peak, model.source
+    peak_and_results(model, call, *step)  # compiles
+    peak, expected = peak_and_results(model, call, *step)
+    if expected is None:
+        return 0
+    saving_peak, actual = peak_and_results(model, saving, *step)
+    note = f"seed {seed}:\n{model.source}"
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, msg=note)
+    assert saving_peak <= 1.02 * peak, note
+    return tallies[0].bytes
 
 
 @seeds(120)
 def test_save_memory_changes_no_bit_and_raises_no_peak(seeds):
-    for seed in seeds:
-        model = convert(programs.generate(seed))
-        check_saving(model, model.__call__)
+    assert sum(check_saving(seed, convert) > 0 for seed in seeds) > len(seeds) / 12
 
 
 # These have branches that lead nowhere, and a pooled tensor that is needed only in passing.
 @seeds(60, (669, 903, 1741), (147, 597))
 def test_nor_does_it_through_the_backend(seeds):
-    for seed in seeds:
-        torch.compiler.reset()
-        model = programs.generate(seed)
-        check_saving(model, torch.compile(model, backend="torch_lrn_bn").__call__)
+    assert sum(check_saving(seed, compiled) > 0 for seed in seeds) >= len(seeds) // 6

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from ._activations import DEFAULT_SLOPE, LEAKY_RELU
+from ._activations import ACTIVATIONS, DEFAULT_SLOPE, LEAKY_RELU
 
 _CHANNEL_DIMS = {"NHWC": -1, "NDHWC": -1, "NWC": -1, "NCHW": 1, "NCDHW": 1, "NCW": 1}
 
@@ -24,6 +24,15 @@ def channel_dim_of(data_format: str) -> int:
 def statistics_dtype(x: Tensor) -> torch.dtype:
     """The dtype that `x` is computed in."""
     return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def check_slope_is_used(negative_slope: float | Tensor, activation: int) -> None:
+    is_default = not isinstance(negative_slope, Tensor | Proxy) and negative_slope == DEFAULT_SLOPE
+    if activation != LEAKY_RELU and not is_default:
+        raise ValueError(
+            'negative_slope needs activation="leaky_relu", but the activation is '
+            f"{ACTIVATIONS[activation].name!r}"
+        )
 
 
 def slope_arguments(

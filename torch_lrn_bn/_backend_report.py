@@ -20,6 +20,7 @@ from ._running import running_modules
 LEFT_TO_INDUCTOR = "Inductor can fold it into its neighbours"
 NO_KERNEL_FOR_KIND = "there is no kernel for its kind"
 _UNSEEN = "it is in no graph that the backend was given: it has not run, or Dynamo gave up on it"
+_AT_THE_LIMIT = "Dynamo has reached its limit on recompiling, and runs new cases uncompiled"
 _NOTHING_SEEN = (
     "The backends have been given no graph with a norm. Dynamo passes over what it cannot trace, "
     "and over a bare Sequential inside DistributedDataParallel; convert(model) needs no graph."
@@ -31,6 +32,7 @@ class Finding(NamedTuple):
 
     row: LayerReport
     layer_class: type | None  # of the module that made the call
+    layer_id: str
 
 
 @dataclass
@@ -49,6 +51,7 @@ class _Records:
     # Each row with what tells its layer from others of that name.
     rows: list[tuple[object, LayerReport]] = field(default_factory=list)
     models: dict[int, _Model] = field(default_factory=dict)
+    frames: dict[tuple[object, str], _compat.CompiledFrame] = field(default_factory=dict)
 
 
 _records = _Records()
@@ -56,12 +59,13 @@ _models: weakref.WeakKeyDictionary[nn.Module, _Model] = weakref.WeakKeyDictionar
 _functions: dict[tuple[str, int], _Model] = defaultdict(_Model)  # by where they are defined
 
 
-def origin_of(node: fx.Node) -> tuple[str, type | None]:
-    """The module that the node was traced in, as Dynamo reached it, and its class."""
-    modules = node.meta.get("nn_module_stack")
-    path, cls = list(modules.values())[-1] if modules else (node.name, None)
-    path = re.sub(r"^L\['(self|fn)'\]|\._modules|getattr\(", "", path)
-    return ".".join(re.findall(r"\w+", re.sub(r"^[LG]\[", "", path))), cls
+def origin_of(node: fx.Node) -> tuple[str, type | None, str]:
+    """The module that the node was traced in, as Dynamo reached it, its class and its id."""
+    modules = node.meta.get("nn_module_stack") or {"": (node.name, None)}
+    key, (path, cls) = list(modules.items())[-1]
+    path = re.sub(r"^L\['(self|fn)'\]|\._modules|\.__dict__\['_modules'\]|getattr\(", "", path)
+    path = re.sub(r"___stack\d+", getattr(cls, "__name__", ""), re.sub(r"^[LG]\[", "", path))
+    return ".".join(re.findall(r"\w+", path)), cls, key.partition("@")[0]
 
 
 def _compiled_modules() -> list[nn.Module]:
@@ -81,8 +85,25 @@ def _layer_of(finding: Finding, running: Sequence[nn.Module]) -> nn.Module | Non
     return running[-1] if is_own_call else None
 
 
-def _record(findings: Sequence[Finding], place: tuple[str, int], ends_its_frame: bool) -> _Model:
-    running = _compiled_modules()
+def _named_from(finding: Finding, running: Sequence[nn.Module]) -> Finding:
+    """Dynamo names a module by the way that it came to it, such as a place on Python's stack."""
+    for module in reversed(running):
+        for name, layer in module.named_modules():
+            if name and str(id(layer)) == finding.layer_id:
+                return finding._replace(row=replace(finding.row, name=name))
+    return finding
+
+
+def is_whole_model(module: fx.GraphModule) -> bool:
+    """In a backend: whether the graph runs from the start of the compiled call to its end."""
+    is_resumed = _compat.compiled_frame().is_resumed
+    return _compat.ends_its_frame(module) and not is_resumed and len(_compiled_modules()) <= 1
+
+
+def _record(
+    findings: Sequence[Finding], frame: _compat.CompiledFrame, ends_its_frame: bool
+) -> _Model:
+    running, place = _compiled_modules(), (frame.code.co_filename, frame.code.co_firstlineno)
     model = _models.setdefault(running[0], _Model()) if running else _functions[place]
     names = {layer: name for name, layer in running[0].named_modules()} if running else {}
     _records.models[model.number] = model
@@ -91,7 +112,8 @@ def _record(findings: Sequence[Finding], place: tuple[str, int], ends_its_frame:
         layer, row = _layer_of(finding, running), finding.row
         row = replace(row, name=names.get(layer, row.name)) if layer is not None else row
         calls[row.name] += layer is None or not is_normalization(layer)  # a functional call
-        _records.rows.append(((model.number, row.name, calls[row.name]), row))
+        _records.rows.append((key := (model.number, row.name, calls[row.name]), row))
+        _records.frames[key, row.name] = frame
         model.seen.add(row.name)
     model.unseen = {
         name: _UNSEEN if has_kernel(layer) else no_kernel_for(layer)
@@ -132,9 +154,9 @@ def record(
     graph: Callable[..., object],
 ) -> Callable[..., object]:
     """Returns what to run. A graph of a part of a model may go on to serve other parts like it."""
-    place = _compat.place_of_compiled_function()
-    model = _record(findings, place, _compat.ends_its_frame(module))
-    running = _compiled_modules()
+    frame, running = _compat.compiled_frame(), _compiled_modules()
+    findings = [_named_from(finding, running) for finding in findings]
+    model = _record(findings, frame, _compat.ends_its_frame(module))
     if len(running) > 1:
         _warn_of_subclasses(model, inputs)
     if not findings or len(running) < 2:
@@ -144,7 +166,7 @@ def record(
     def run(*inputs: object) -> object:
         if (innermost := next(running_modules(), None)) is not None and innermost not in served:
             served.add(innermost)
-            _record(findings, place, ends_its_frame=False)
+            _record(findings, frame, ends_its_frame=False)
         return graph(*inputs)
 
     return run
@@ -181,6 +203,9 @@ def backend_report(*, clear: bool = False) -> ConversionReport:
     """
     global _records
     keyed = list(_records.rows)
+    for (key, name), frame in _records.frames.items():
+        if frame.is_past_the_limit():
+            keyed.append((key, LayerReport(name, False, None, _AT_THE_LIMIT)))
     for number, model in _records.models.items():
         unseen = (LayerReport(name, False, None, reason) for name, reason in model.unseen.items())
         keyed += [((number, row.name, 0), row) for row in unseen]

@@ -8,15 +8,18 @@ used. Subclasses of torch's layers also override documented private methods.
 import functools
 import pkgutil
 import sys
-import traceback
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import CodeType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as _module
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.overrides import has_torch_function
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -110,9 +113,13 @@ def saved_tensor_hooks() -> Any:
     return ... if _top_hooks is None else _top_hooks(True)
 
 
-def missing_for_saving_memory() -> list[str]:
-    is_missing = _top_hooks is None or _find(_TOP_HOOKS) is None
-    return [_TOP_HOOKS.replace(":", ".")] if is_missing else []
+def backward_pass_id() -> int:
+    return _graph_task_id()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """What it raises, the running backward pass raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def version_of(tensor: Tensor | None) -> int:
@@ -179,28 +186,36 @@ def ends_its_frame(module: fx.GraphModule) -> bool:
     return not getattr(getattr(module, "compile_subgraph_reason", None), "graph_break", True)
 
 
-def depth_in_compiled_call() -> int:
-    """How many functions, other than torch's and ours, are running within the compiled one."""
-    depth = 0
-    for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        name, package = frame.f_code.co_name, frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("torch", "torch_lrn_bn"):
-            depth += not name.startswith("torch_dynamo_resume_in")
-        elif name == "compile_wrapper":
-            break
-    return depth
-
-
 def disables_hooks(node: fx.Node) -> bool:
     """As `torch.func.grad` does."""
     return getattr(node.target, "__name__", None) == "_saved_tensors_hooks_disable"
 
 
-def place_of_compiled_function() -> tuple[str, int]:
-    """In a backend: the file and line of the function that Dynamo has traced."""
-    context = _required("torch._guards:TracingContext").try_get()
-    codes = getattr(context, "traced_code", None)
-    return (codes[0].co_filename, codes[0].co_firstlineno) if codes else ("", 0)
+class CompiledFrame(NamedTuple):
+    """A function that Dynamo has traced."""
+
+    code: CodeType
+    number: int
+
+    @property
+    def is_resumed(self) -> bool:
+        """After a graph break."""
+        return self.code.co_name.startswith("torch_dynamo_resume_in")
+
+    def is_past_the_limit(self) -> bool:
+        """Whether Dynamo has refused to compile it once more."""
+        dynamo = torch._dynamo
+        versions = len(dynamo.eval_frame._debug_get_cache_entry_list(self.code))
+        limit = min(dynamo.config.recompile_limit, dynamo.config.accumulated_recompile_limit)
+        return limit <= versions < dynamo.convert_frame.FRAME_COMPILE_COUNTER.get(self.number, 0)
+
+
+def compiled_frame() -> CompiledFrame:
+    """In a backend. One that is called by hand has only its own."""
+    codes = getattr(torch._guards.TracingContext.try_get(), "traced_code", None)
+    compilation = torch._guards.CompileContext.current_compile_id()
+    code = codes[0] if codes else compiled_frame.__code__
+    return CompiledFrame(code, -1 if compilation is None else compilation.frame_id or 0)
 
 
 def _make_fx() -> tuple[Any, Any]:
@@ -213,7 +228,8 @@ def current_decompositions() -> Any:
     """The table that the running `make_fx` was given."""
     tracing, mode = _make_fx()
     table = getattr(mode, "decomposition_table", None)
-    return table or getattr(tracing, "CURRENT_DECOMPOSITION_TABLE", {})
+    table = table or getattr(tracing, "CURRENT_DECOMPOSITION_TABLE", {})
+    return table.get({}) if isinstance(table, ContextVar) else table  # as in torch 2.12
 
 
 def record_running_module_as(cls: type) -> None:
@@ -271,7 +287,6 @@ def all_gather_by_group_name(row: Tensor, ranks: int, group_name: str) -> Tensor
 
 make_wrapper_tensor = _for_fusion("torch:Tensor._make_wrapper_subclass")
 _swap_contents = _for_fusion("torch._C:_swap_tensor_impl")
-assert_on_device = _required("torch:_assert_async")
 _dispatch_keys = _required("torch._C:_dispatch_keys")
 
 
@@ -279,6 +294,11 @@ _dispatch_keys = _required("torch._C:_dispatch_keys")
 def _plain_keys(device: torch.device) -> object:
     with torch.inference_mode(False):
         return _dispatch_keys(torch.empty(0, device=device))
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    """How many tensors, views included, hold it."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # the Python object holds it too
 
 
 def is_only_its_memory(tensor: Tensor) -> bool:
@@ -305,13 +325,9 @@ def become(tensor: Tensor, other: Tensor) -> None:
 
 # Modules.
 
-if TYPE_CHECKING:
-    from torch.nn.modules.batchnorm import _NormBase as NormBase
-    from torch.nn.modules.instancenorm import _InstanceNorm as InstanceNorm
-else:
-    InstanceNorm = _required("torch.nn.modules.instancenorm:_InstanceNorm")
-    NormBase = _required("torch.nn.modules.batchnorm:_NormBase")
-BatchNorm: Any = _required("torch.nn.modules.batchnorm:_BatchNorm")
+BatchNorm = _BatchNorm
+InstanceNorm = _InstanceNorm
+NormBase = _NormBase
 _for_fusion("torch.nn:Module._compiled_call_impl.__class__")
 DDP_REFUSAL_OF_CPU = "_passing_sync_batchnorm_handle"
 
@@ -324,17 +340,29 @@ hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
 buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 
 
+_OWN_HOOK = -0x4C524F  # fixed, as a counted id could meet another once it has been pickled
+
+
+def set_own_hook(module: nn.Module, hook: Callable[..., None]) -> None:
+    """It runs before and after the forward, even if that raises, and must change no value."""
+    module._forward_pre_hooks[_OWN_HOOK] = module._forward_hooks[_OWN_HOOK] = hook
+    module._forward_hooks_always_called[_OWN_HOOK] = True
+
+
 def has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_pre_hooks
-        or module._forward_hooks
-        or module._backward_pre_hooks
-        or module._backward_hooks
-    )
+    return has_forward_hooks(module) or bool(module._backward_pre_hooks or module._backward_hooks)
 
 
 def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks)
+    """Other than this package's own."""
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    return len(before) > (_OWN_HOOK in before) or len(after) > (_OWN_HOOK in after)
+
+
+def holds_tensors(module: nn.Module) -> bool:
+    """Unlike `state_dict`, this runs none of the user's code."""
+    held = (value for m in module.modules() for value in (m._parameters | m._buffers).values())
+    return any(value is not None for value in held)
 
 
 def has_global_hooks() -> bool:
@@ -344,6 +372,11 @@ def has_global_hooks() -> bool:
         or _module._global_backward_pre_hooks
         or _module._global_backward_hooks
     )
+
+
+def quantization_fusers() -> dict[tuple[type, ...], Any]:
+    """By the classes that `fuse_modules` folds together."""
+    return torch.ao.quantization.fuser_method_mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD
 
 
 def is_overridden(module: nn.Module) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor
 from ._activations import DEFAULT_SLOPE, activation_code
 from ._arguments import (
     channel_dim_of,
+    check_slope_is_used,
     promote_under_autocast,
     slope_arguments,
     widened_under_autocast,
@@ -123,6 +124,7 @@ def fused_batch_norm(
     """
     options = (epsilon, channel_dim_of(data_format), is_training, exponential_avg_factor)
     code = activation_code(activation)
+    check_slope_is_used(negative_slope, code)
     if side_input is not None:
         x, side_input = promote_under_autocast(x, side_input)
     slope, slopes = slope_arguments(negative_slope, code, x)
@@ -186,6 +188,7 @@ def fused_group_norm(
         A tensor with the shape, dtype and layout of `x`.
     """
     dim, code = channel_dim_of(data_format), activation_code(activation)
+    check_slope_is_used(negative_slope, code)
     if side_input is not None:
         x, side_input = promote_under_autocast(x, side_input)
     scale, offset = widened_under_autocast(scale, x), widened_under_autocast(offset, x)

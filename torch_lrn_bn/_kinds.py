@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn.utils.parametrize import is_parametrized
 
 from . import _compat, nn
+from ._compat import holds_tensors
 from ._layouts import laid_out_as_by_group_norm, laid_out_as_by_instance_norm, laid_out_as_by_torch
 from ._ops.batch_norm import BatchNorm
 from ._ops.group_norm import GroupNorm
 from ._ops.norm.kind import Norm
 from ._ops.norm.running_stats import Tracking
-from .nn._batch_norm_base import BatchNormBase
 from .nn._handled import handled_class
 from .nn._norm import NormLayer
 
@@ -94,7 +94,7 @@ def _final_class(module: torch.nn.Module) -> type:
 
 
 def is_batch_norm(module: torch.nn.Module) -> bool:
-    return issubclass(_final_class(module), (_compat.BatchNorm, BatchNormBase))
+    return issubclass(_final_class(module), _compat.BatchNorm)
 
 
 def has_kernel(module: torch.nn.Module) -> bool:
@@ -106,8 +106,9 @@ def is_normalization(module: torch.nn.Module) -> bool:
     if has_kernel(module) or handled_class(module):
         return True
     names = (cls.__name__ for cls in type(module).__mro__ if "nn.utils" not in cls.__module__)
-    is_block = not is_parametrized(module) and any(c.state_dict() for c in module.children())
-    return any(re.search("Norm(?!al)|Normalization|LRN", name) for name in names) and not is_block
+    if not any(re.search("Norm(?!al)|Normalization|LRN", name) for name in names):
+        return False
+    return is_parametrized(module) or not any(map(holds_tensors, module.children()))
 
 
 def no_kernel_for(layer: torch.nn.Module) -> str:

@@ -17,9 +17,6 @@ Tensor checksum(const Tensor& x) {
 
   Call call(x, checks.dtype());
   const int64_t bytes = x.numel() * element_size(checks.dtype());
-  if (reinterpret_cast<uintptr_t>(call.main_data()) % 16 != 0) {
-    checks.fail("x must be aligned to 16 bytes");
-  }
   const int64_t parts = std::clamp<int64_t>(bytes / kBytesInPart, 1, kMostParts);
   Tensor sums = call.vector_output(parts, DType::kInt64);
   backend::kernels().checksum(

@@ -108,7 +108,7 @@ def _batch_norm_case(data_format, training, activation, has_side, affine=True):
             training,
             side_input=side,
             activation=activation,
-            negative_slope=SLOPE,
+            **reference.slope_option(activation, SLOPE),
         ).y
 
     kinds = "f" + "vv" * affine + "vp" * (not training) + "f" * has_side
@@ -194,7 +194,7 @@ def _group_norm_cases(data_format, activation, vectors, has_side, slopes=""):
         tail = {
             "side_input": side,
             "activation": activation,
-            "negative_slope": leaks if slopes else SLOPE,
+            **reference.slope_option(activation, leaks if slopes else SLOPE),
         }
         return tlb.fused_group_norm(x, 2, scale, offset, EPSILON, data_format, **tail)
 

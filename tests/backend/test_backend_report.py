@@ -120,3 +120,33 @@ def test_conversion_report_tells_of_inputs_that_were_too_small():
     for size, reason in (3, "its last input was under min_elements"), (9, None):
         model(torch.randn(2, 2, size, size))
         assert tlb.conversion_report(model).layers[0].reason == reason
+
+
+class HasItsOwnGetattr(nn.Module):
+    """As the models of diffusers have."""
+
+    def __init__(self, breaks):
+        super().__init__()
+        self.first, self.inner = nn.GroupNorm(1, 4), nn.Sequential(nn.InstanceNorm2d(4))
+        self.before = torch.compiler.disable(torch.sin) if breaks else torch.sin
+
+    def __getattr__(self, name):
+        return super().__getattr__(name)
+
+    def forward(self, x):
+        return self.inner(self.first(self.before(x)).relu()).relu()
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_layer_has_its_name_in_the_model_however_dynamo_came_to_it(breaks):
+    torch.compile(HasItsOwnGetattr(breaks), backend="torch_lrn_bn")(torch.randn(2, 4, 3, 3))
+    report = tlb.backend_report(clear=True)
+    assert [row.name for row in report.layers] == report.fused == ["first", "inner.0"]
+
+
+def test_past_the_limit_on_recompiling():
+    compiled = torch.compile(HasItsOwnGetattr(False), backend="torch_lrn_bn", dynamic=False)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for size in 2, 3, 4:
+            compiled(torch.randn(size, 4, 3, 3))
+            assert ("limit on recompiling" in str(tlb.backend_report())) == (size == 4)

@@ -280,15 +280,15 @@ def test_two_threads_convert_and_a_third_sees_torch_as_it_was():
 
     class Pausing(networks.ConvUnit):
         def forward(self, x):
-            if threading.current_thread() in waiting:
-                waiting.remove(threading.current_thread())
+            if vars(threading.current_thread()).pop("pauses", False):
                 inside.wait(60), resume.wait(60)
             return super().forward(x)
 
     models = [Pausing(nn.ReLU()) for _ in range(2)]
     threads = [threading.Thread(target=convert, args=(model,)) for model in models]
-    waiting, filters = set(threads), list(warnings.filters)
+    filters = list(warnings.filters)
     for thread in threads:
+        thread.pauses = True
         thread.start()
     meanwhile = []
     for _ in threads:  # they take turns

@@ -152,7 +152,7 @@ def test_only_modules_are_accepted(function):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_16_bit_models(dtype):
     model, x = nn.Sequential(norm(), nn.ReLU()).to(dtype), batch().to(dtype)
-    assert convert(model)[0].running_var.dtype == torch.float32
+    assert convert(model)[0].running_var.dtype == dtype
     y = model(x)
     assert revert(model)[0].running_var.dtype == dtype
     torch.testing.assert_close(model(x), y, rtol=2e-2, atol=2e-2)

@@ -91,7 +91,7 @@ LEFT = {
     "y = m.bn(x); y.mul_(-2); return m.relu(y)": "second user",
     "y = m.bn(x); y *= -2; return m.relu(y)": "mul comes before",
     "y = m.bn(x); y[:, 0] = -1; return m.relu(y)": "second user",
-    "y = m.bn(x); y.data -= 1; return m.relu(y)": "second user",
+    "y = m.bn(x); y.data -= 1; return m.relu(y)": "autograd does not see",
     "m.kept = m.bn(x); return m.relu(m.kept)": "is stored",
     "return m.bn(x)": "no ReLU",
     "m.bn(x); return x": "no ReLU",

@@ -118,11 +118,11 @@ def test_conversion_keeps_everything_about_a_layer(layer_class):
     torch.testing.assert_close(model(x), expected)
 
 
-def test_conversion_keeps_a_layer_frozen_and_widens_its_statistics():
+def test_conversion_keeps_a_layer_frozen_and_changes_no_dtype():
     model = torch.nn.Sequential(nn.BatchNorm1d(3).freeze(), torch.nn.BatchNorm1d(3)).half()
     convert_sync_batchnorm(model).train()(torch.randn(4, 3).half())
     assert [layer.num_batches_tracked for layer in model] == [0, 1]
-    assert model[1].running_var.dtype == torch.float32
+    assert model[1].running_var.dtype == torch.float16
 
 
 class OwnForward(torch.nn.BatchNorm1d):

@@ -96,7 +96,7 @@ def test_phases_equal_the_formula_on_the_whole_batch(device, seed):
         torch.tensor(count).double(),
     )
     for actual, expected_statistic in zip(forwards[0][1:], statistics, strict=True):
-        assert_near(actual, expected_statistic, TOLERANCES[actual.dtype])
+        assert_near(actual, expected_statistic, TOLERANCES[scale.dtype])
     for forward in forwards:
         assert all(map(torch.equal, forward[1:], forwards[0][1:]))
 

@@ -18,7 +18,8 @@ TORCHS = {
 def activated(z, activation, slope=0.01):
     """Through a batch norm that changes nothing."""
     z, one = z.clone().requires_grad_(), torch.ones(1, device=z.device)
-    options = {"is_training": False, "activation": activation, "negative_slope": slope}
+    options = {"is_training": False, "activation": activation}
+    options |= reference.slope_option(activation, slope)
     y = tlb.fused_batch_norm(z[:, None], None, None, 0 * one, one, 0.0, **options).y[:, 0]
     return y.detach(), *torch.autograd.grad(y, z, torch.ones_like(y))
 
@@ -62,7 +63,8 @@ def test_no_finite_input_gives_nan_and_nan_does(device, dtype, activation):
 def test_a_layer_in_every_mode(device, layout, dtype, activation):
     wide = statistics_dtype(dtype)
     for mode, has_side in ("train", False), ("train", True), ("eval", True), ("freeze", False):
-        layer = tlb.nn.FusedBatchNorm(5, activation=activation, negative_slope=0.2, dtype=wide)
+        slope = reference.slope_option(activation, 0.2)
+        layer = tlb.nn.FusedBatchNorm(5, activation=activation, dtype=wide, **slope)
         for vector in layer.weight, layer.bias, layer.running_mean:
             torch.nn.init.normal_(vector)
         getattr(layer.to(device), mode)()

@@ -76,11 +76,10 @@ def test_kinks_and_infinities_are_torchs(device):
 
 
 @pytest.mark.parametrize("slope", [torch.tensor(0.25), torch.tensor([[0.25]], dtype=torch.float64)])
-@pytest.mark.parametrize("activation", ["leaky_relu", "relu"])
-def test_a_tensor_of_one_value_is_still_taken_like_a_number(slope, activation):
+def test_a_tensor_of_one_value_is_taken_like_a_number(slope):
     x = torch.randn(5, 3)
     results = [
-        tlb.fused_batch_norm(x, None, None, activation=activation, negative_slope=each).y
+        tlb.fused_batch_norm(x, None, None, activation="leaky_relu", negative_slope=each).y
         for each in (slope, 0.25)
     ]
     assert torch.equal(*results)

@@ -9,7 +9,7 @@ import reference
 import torch
 from torch.testing import assert_close
 
-from torch_lrn_bn import nn
+from torch_lrn_bn import fused_batch_norm, fused_group_norm, nn
 
 SHAPES = {"BatchNorm1d": (5, 3), "BatchNorm2d": (2, 3, 4, 5), "BatchNorm3d": (2, 3, 2, 3, 2)}
 OPTIONS = [
@@ -196,7 +196,8 @@ def test_a_forward_pass_is_one_native_call(training, mode):
 @pytest.mark.parametrize("data_format", ["NCHW", "NHWC"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_inference_has_the_same_bits_with_and_without_grad_mode(activation, data_format, dtype):
-    options = {"data_format": data_format, "activation": activation, "negative_slope": 0.2}
+    options = {"data_format": data_format, "activation": activation}
+    options |= {"negative_slope": 0.2} if activation == "leaky_relu" else {}
     layer = nn.FusedBatchNorm(5, eps=0.1, **options).eval()
     for vector in layer.weight, layer.bias, layer.running_mean, layer.running_var:
         torch.nn.init.uniform_(vector, 0.5, 2)
@@ -206,3 +207,18 @@ def test_inference_has_the_same_bits_with_and_without_grad_mode(activation, data
             expected = layer(*inputs)
             with torch.no_grad():
                 torch.testing.assert_close(layer(*inputs), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+@pytest.mark.parametrize("slope", [0.2, torch.tensor(0.2), torch.nn.Parameter(torch.ones(3))])
+def test_a_slope_that_would_be_ignored_is_refused(activation, slope):
+    options, x = {"activation": activation, "negative_slope": slope}, torch.randn(4, 3)
+    for make in (
+        lambda: nn.FusedBatchNorm(3, **options),
+        lambda: nn.SyncBatchNorm(3, **options),
+        lambda: nn.FusedGroupNorm(1, 3, **options),
+        lambda: fused_batch_norm(x, None, None, **options),
+        lambda: fused_group_norm(x, 1, None, None, **options),
+    ):
+        with pytest.raises(ValueError, match='negative_slope needs activation="leaky_relu"'):
+            make()

@@ -348,3 +348,47 @@ def test_torchscript():
     torch.testing.assert_close(torch.jit.trace(model, x)(x), model(x))
     with pytest.raises(AttributeError, match="save_memory=False"):
         torch.jit.script(model)
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = Network()
+        self.layers = nn.ModuleList(Network())
+
+    def encode(self, x):
+        return self.encoder(x)
+
+    def forward(self, x):
+        for conv, norm in zip(self.layers[:-1:3], self.layers[1::3], strict=True):
+            x = F.silu(norm(conv(x)))
+        return self.layers[-1](x)
+
+
+@pytest.mark.parametrize("method", ["encode", "forward"])
+@pytest.mark.parametrize("way", ["itself", "deepcopy", "pickle"])
+def test_a_method_that_runs_no_hook_saves_too(method, way):
+    stock = converted(Autoencoder())
+    model = converted(copy.deepcopy(stock), save_memory=True)
+    model, x = COPIES[way](model), torch.randn(SHAPE, requires_grad=True)
+    assert_saves(getattr(model, method))
+    gradients = [torch.autograd.grad(getattr(m, method)(x).sum(), x)[0] for m in (stock, model)]
+    assert torch.equal(*gradients)
+
+
+def test_the_warning_names_norms_that_need_no_gradient():
+    model = converted(Network().requires_grad_(False))
+    model[-1].requires_grad_()
+    with pytest.warns(UserWarning, match="need no gradient"), tlb.save_memory():
+        model(torch.randn(SHAPE))
+
+
+def test_it_warns_where_it_saves_next_to_nothing():
+    class Detector(Network):
+        def forward(self, x):
+            y = super().forward(x)
+            return F.interpolate(y[:, :1, :8, :8].exp(), scale_factor=2).sin()
+
+    model = Detector(lambda: nn.BatchNorm2d(8).requires_grad_(False), nn.ReLU).eval()
+    with pytest.warns(UserWarning, match="saves nothing here but 4,096 of .* frozen"):
+        torch.compile(model, **SAVING)(torch.randn(SHAPE))

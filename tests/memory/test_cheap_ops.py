@@ -58,3 +58,24 @@ def test_max_pooling_runs_once_for_its_output_and_its_indices():
         actual = torch.autograd.grad(loss, x)
     assert [e.name for e in profile.events()].count("aten::max_pool2d_with_indices") == 1
     assert torch.equal(*actual, *torch.autograd.grad(compiled(x).sum(), x))
+
+
+@pytest.mark.parametrize("after", [lambda y: y.pow(3), lambda y: F.group_norm(y, 2).sin()])
+def test_pooling_that_autocast_widens(after):
+    x, conv = torch.randn(2, 2, 12, 12, 12), torch.nn.Conv3d(2, 4, 1)
+    gradients = []
+    for call in without_and_with(lambda x: after(F.max_pool3d(conv(x).relu(), 2)).sum()):
+        with torch.autocast("cpu"):
+            loss = call(x)
+        gradients += torch.autograd.grad(loss, conv.weight)
+    assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("crop", [lambda x: x[:, :, 1:-1, 1:-1], lambda x: x[:, :, :, :-1]])
+@pytest.mark.parametrize("scale", [4, 8])
+def test_upsampling_a_crop_of_a_channels_last_input(crop, scale):
+    x = torch.randn(2, 8, 20, 20).contiguous(memory_format=torch.channels_last).requires_grad_()
+    calls = without_and_with(
+        lambda x: F.interpolate(crop(x), scale_factor=scale, mode="bilinear").sin().sum()
+    )
+    assert torch.equal(*(torch.autograd.grad(call(x), x)[0] for call in calls))

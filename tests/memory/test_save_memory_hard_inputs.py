@@ -5,14 +5,14 @@ import copy
 
 import pytest
 import torch
-import torch.distributed as dist
+import torch.nn.functional as F
 from equivalence import CHANNELS, batch, norm, randomized
 from torch import nn
 from torch.autograd import forward_ad
 
 import torch_lrn_bn as tlb
-from torch_lrn_bn import _samples, save_memory
-from torch_lrn_bn._memory import hooks
+from torch_lrn_bn import save_memory
+from torch_lrn_bn._memory import checksums, hooks
 
 
 def layer():
@@ -45,6 +45,8 @@ WRITES = {
     "dlpack": lambda y: torch.from_dlpack(y.detach()).add_(1),
     "one channel": lambda y: y.data[:, 1].zero_(),
     "one sample": lambda y: y.data[-1].zero_(),
+    "one value": lambda y: y.data[1, 2, 3, 4].add_(1e-9),
+    "two values swapped": lambda y: y.data[0, 0, 0, :2].copy_(y.data[0, 0, 0, :2].flip(0)),
     "nan": lambda y: y.data.fill_(torch.nan),
 }
 
@@ -61,18 +63,29 @@ def test_a_write_that_the_counter_misses(write, layout, user):
         assert_same_with_it(function, *leaves(layout=layout))
 
 
-def test_an_all_reduce_of_an_output(tmp_path):
+@pytest.mark.parametrize("write", sorted(WRITES.keys() - {"rebound"}))
+def test_such_a_write_between_two_saves(write):
     def function(x, weight):
-        y = layer()(x)
-        dist.all_reduce(y.detach())
-        y.data.mul_(2)  # as a second rank's equal share would have
-        return (y * weight).sum()
+        first = (y := layer()(x)) * weight
+        WRITES[write](y)
+        return (first + y.sin()).sum()
 
-    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        assert_same_with_it(function, *leaves())
-    finally:
-        dist.destroy_process_group()
+    assert_same_with_it(function, *leaves())
+
+
+@pytest.mark.parametrize("write", [*WRITES.values(), lambda h: h.add_(1)])
+@pytest.mark.parametrize("stem", [lambda x: x * 2, lambda x: layer()(x)])
+def test_a_write_to_the_added_tensor_that_only_a_dead_branch_has_saved(stem, write):
+    def function(x, weight):
+        unused = (h := stem(x)) * weight
+        y = tlb.fused_batch_norm(
+            x * 3, None, None, data_format="NCHW", side_input=h, activation="relu"
+        )
+        y = y.y * weight
+        write(h)
+        return (y + h).sum() + 0 * len(unused)
+
+    assert_same_with_it(function, *leaves())
 
 
 def test_such_a_write_to_the_norms_input_is_an_error():
@@ -93,18 +106,42 @@ def test_such_a_write_after_the_output_was_saved_leaves_the_true_gradient():
     assert torch.equal(*torch.autograd.grad(loss, weight), expected)
 
 
-def test_a_device_that_is_not_waited_for_checks_in_backward(monkeypatch):
-    monkeypatch.setattr(_samples, "are_at_hand", lambda tensor: False)
-    monkeypatch.setattr(_samples, "are_same", None)
+def test_a_device_that_is_not_waited_for_raises_at_the_end_of_backward(monkeypatch):
+    monkeypatch.setattr(checksums, "are_at_hand", lambda tensor: False)
     x, weight = leaves()
-    assert_same_with_it(lambda x, weight: (layer()(x) * weight).sum(), x, weight)
+
+    def loss_of(write):
+        write(y := layer()(x))
+        return (y * weight + y.sin()).sum()
+
+    with torch.profiler.profile() as profile:
+        assert_same_with_it(lambda *_: loss_of(id), x, weight)
+    assert [event.name for event in profile.events()].count("torch_lrn_bn::_checksum") == 2
     with save_memory():
-        (y := layer()(x)).data.sign_()
-        loss = (y * weight).sum()
-    assert torch.equal(*torch.autograd.grad(loss, weight, retain_graph=True), y)  # it is alive
-    del y
+        loss = loss_of(WRITES["one value"])
     with pytest.raises(RuntimeError, match="written to where autograd does not see it"):
         loss.backward()
+    assert x.grad is not None
+
+
+def test_the_backend_takes_no_checksum_of_what_its_graph_proves_safe():
+    def forward(x):
+        return F.pad(F.group_norm(x * 2, 2).relu(), (1, 1)).sin().sum()
+
+    torch.compiler.reset()
+    compiled, x = torch.compile(forward, backend="torch_lrn_bn"), leaves()[0]
+    compiled(x)
+    with torch.profiler.profile() as profile, save_memory() as saved:
+        compiled(x).backward()
+    assert saved.bytes > 0 and not [e for e in profile.events() if "checksum" in e.name]
+
+
+def test_an_output_that_had_to_be_kept_is_not_counted():
+    x, weight = leaves()
+    with pytest.warns(UserWarning, match="saves nothing"), save_memory() as saved:
+        (y := layer()(x)).data[0, 0, 0, 0] = 5
+        loss = y * weight
+    assert saved.bytes == 0 and loss.requires_grad
 
 
 @pytest.mark.parametrize("shape", [(0, CHANNELS, 2, 2), (2, CHANNELS, 1, 1), (3, CHANNELS, 9, 9)])
@@ -166,13 +203,6 @@ def test_dynamo_does_not_compile_the_hooks(recurrent):
     torch.testing.assert_close(frames(save_memory), frames(contextlib.nullcontext), rtol=0, atol=0)
 
 
-def test_without_the_getter_of_hooks_it_warns(monkeypatch):
-    monkeypatch.delattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
-    with pytest.warns(UserWarning, match="saves nothing") as caught:
-        assert_same_with_it(lambda x, weight: (layer()(x) * weight).sum(), *leaves())
-    assert caught[0].filename == __file__
-
-
 def test_another_stream_waits_for_the_output(monkeypatch):
     """With stand-ins for streams. tests/cuda has real ones."""
 
@@ -192,16 +222,9 @@ def test_another_stream_waits_for_the_output(monkeypatch):
     log, running, (x, weight) = [], [second], leaves()
     with save_memory():
         loss = ((y := layer()(x)) * weight).sum()
-    hooks.state.recipes[y.untyped_storage()]().stream = first
+    hooks.state.recipes[y.untyped_storage()]().stream, y = first, y.detach().clone()
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: running[-1])
     monkeypatch.setattr(torch.cuda, "stream", on)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda _, s: log.append((s, "holds it")))
     assert torch.equal(*torch.autograd.grad(loss, weight), y)
     assert log == [(first, "has computed"), (second, "waits for", first), (second, "holds it")]
-
-
-@pytest.mark.parametrize("shape", [(256, 8, 16, 16), (64, 16, 32, 32), (30, 7, 15, 9)])
-def test_the_samples_come_from_every_channel_in_both_layouts(shape):
-    places, channels = _samples.places_in(torch.empty(shape)), set(range(shape[1]))
-    assert set((places % shape[1]).tolist()) == channels
-    assert set((places // (shape[2] * shape[3]) % shape[1]).tolist()) == channels

@@ -78,9 +78,11 @@ class Activations(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleList(
-            torch_lrn_bn.nn.FusedBatchNorm(4, activation=name, negative_slope=0.3)
+            torch_lrn_bn.nn.FusedBatchNorm(4, activation=name)
             for name in ("leaky_relu", "silu", "hardswish", "gelu", "gelu_tanh")
         )
+        for layer in self.layers:
+            layer.negative_slope = 0.3
 
     def forward(self, x):
         for layer in self.layers:

@@ -22,6 +22,11 @@ class Block(nn.Module):
         return self.code(self, x)
 
 
+@torch.compiler.disable  # or Dynamo makes it a write that autograd sees
+def lower_through_numpy(tensor):
+    tensor.detach().numpy()[:, 0] -= 1
+
+
 def statements(source):
     """A forward whose source cannot be looked up, as in an interactive session."""
     namespace = dict(globals())

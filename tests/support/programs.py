@@ -5,7 +5,7 @@ import random
 import types
 
 import torch
-import torch.nn.functional as F  # noqa: F401  (the generated code uses these)
+import torch.nn.functional as F
 from equivalence import CHANNELS, conv, norm, randomized
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -109,6 +109,14 @@ KINDS = {
         "{a} = {norm}; {a}.data.clamp_(-0.5, 0.5); {a} = m.conv({a})",
         "{a} = F.silu({norm}); double_through_numpy({a}); {a} = m.conv({a})",
         "{a} = {norm}; rebind({a}); {a} = {a}.sin()",
+        "{a} = {norm}; {a}.data[1, 2, 1, 0] = 3; {a} = m.conv({a})",
+        "{a} = F.gelu({norm}); raise_one_through_numpy({a}); {a} = {a}.sin()",
+    ],
+    # Stock's ReLU then reads the new values, and so must a fused one.
+    "uncounted writes to a saved output": [
+        "{a} = m.relu({norm}); {a}.data.sub_(0.3); {a} = m.conv({a})",
+        "{a} = m.relu_({norm} + {c}); {a}.data[0, 1] = 1; {a} = m.conv({a})",
+        "{a} = F.leaky_relu({norm}, 0.1, True); raise_one_through_numpy({a}); {a} = {a}.sin()",
     ],
 }
 SHARINGS = [
@@ -120,7 +128,14 @@ SHARINGS = [
 
 @torch.compiler.disable
 def double_through_numpy(tensor):
-    tensor.detach().numpy()[...] *= 2
+    if tensor.dtype != torch.bfloat16:  # which NumPy lacks
+        tensor.detach().numpy()[...] *= 2
+
+
+@torch.compiler.disable
+def raise_one_through_numpy(tensor):
+    if tensor.dtype != torch.bfloat16:
+        tensor.detach().numpy()[1, 3, 0, 1] += 5
 
 
 @torch.compiler.disable
@@ -236,7 +251,17 @@ def generate(seed):
     return model
 
 
-def step(model, call, x, mode, extra):
+# Each lays the same values out in another way.
+LAYOUTS = [
+    torch.clone,
+    lambda x: x.contiguous(memory_format=torch.channels_last),
+    lambda x: x.mT.contiguous().mT,
+    lambda x: F.pad(x, (1, 1)).contiguous(memory_format=torch.channels_last)[..., 1:-1],
+    lambda x: x.repeat_interleave(2, 1)[:, ::2],
+]
+
+
+def step(model, call, x, mode, extra, layout=torch.clone):
     """What a step gives and leaves behind, with the stage at which it raised, if it did."""
     torch.manual_seed(1)
     model.zero_grad()
@@ -244,7 +269,7 @@ def step(model, call, x, mode, extra):
     result = {}
     try:
         with mode():
-            outputs = call(argument := leaf.clone(), extra)
+            outputs = call(argument := layout(leaf), extra)
         outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         result = {
             "outputs": [y.detach().clone() for y in outputs],
@@ -282,16 +307,16 @@ def compare(seed, rewrite, steps=4):
         if kind_of(seed) == "layers that become shared":
             training, mode = True, torch.enable_grad
             for each in (original, model) if done == 2 else ():
-                SHARINGS[seed // 12 % len(SHARINGS)](each)
+                SHARINGS[seed // 14 % len(SHARINGS)](each)
         x = 2 * torch.randn(rng.choice([2, 3]), CHANNELS, 3, 3, dtype=torch.float64)
         extra, hooked = rng.choice([None, None, x]), rng.choice(["bn", "relu", "hooked", "unit"])
-        results = []
+        layout, results = LAYOUTS[seed // 3 % len(LAYOUTS)], []
         for each, each_call in (original, original), (model, call):
             each.train(training)
             each.flag, each.options.on = flag, option
             if hook and call is model:  # Dynamo does not look for hooks that come later
                 handle = each.get_submodule(hooked).register_forward_hook(lambda m, x, y: y - 1)
-            results.append(step(each, each_call, x, mode, extra))
+            results.append(step(each, each_call, x, mode, extra, layout))
             if hook and call is model:
                 handle.remove()
         (expected, _), (actual, error) = results
@@ -303,3 +328,29 @@ def compare(seed, rewrite, steps=4):
             actual, expected, rtol=1e-8, atol=1e-8, msg=lambda text, note=note: note + text
         )
     return steps
+
+
+def compare_under_autocast(seed, rewrite):
+    """Rounding to 16 bits moves kinks, so only the outputs' values are held, and loosely.
+
+    Returns whether torch itself ran the program.
+    """
+    original = generate(seed).float()
+    model, x = copy.deepcopy(original), 2 * torch.randn(3, CHANNELS, 8, 8)
+    SWITCHES.on, layout = False, LAYOUTS[seed % len(LAYOUTS)]
+    call = rewrite(model)
+    expected, _ = step(original, original, x, autocast, None, layout)
+    if expected is None or "raised as told" in expected:
+        return False
+    actual, error = step(model, call, x, autocast, None, layout)
+    assert error is None, f"seed {seed}:\n{original.source}\n{error!r}"
+    for key in "outputs", "gradients":
+        types = [[getattr(y, "dtype", None) for y in each[key]] for each in (actual, expected)]
+        assert types[0] == types[1], f"seed {seed}:\n{original.source}"
+    for y, stocks in zip(actual["outputs"], expected["outputs"], strict=True):
+        assert (y - stocks).norm() <= 0.05 * stocks.norm(), f"seed {seed}:\n{original.source}"
+    return True
+
+
+def autocast():
+    return torch.autocast("cpu", torch.bfloat16)

@@ -52,12 +52,18 @@ def test_symbolic_trace_runs_hooks_once():
     assert_same_step(traced.eval(), eager.eval(), images())
 
 
-@pytest.mark.parametrize("name", ["plain", "fused", "lrn", "tail"])
+@pytest.mark.parametrize("name", ["fused", "lrn", "tail"])
 def test_symbolic_trace_of_a_layer_alone(name):
     layer, eager = (getattr(model, name) for model in twins())
     traced, x = torch.fx.symbolic_trace(layer), images()
-    assert_close(traced(x), eager(x))
-    assert_close(traced.state_dict(), eager.state_dict())
+    for training in True, False, True:
+        assert_close(traced.train(training)(x), eager.train(training)(x))
+        assert_close(traced.state_dict(), eager.state_dict())
+
+
+def test_a_batch_norm_drop_in_is_refused_alone_as_torchs_is():
+    with pytest.raises(torch.fx.proxy.TraceError, match="Sequential"):
+        torch.fx.symbolic_trace(twins()[0].plain)
 
 
 def test_symbolic_trace_of_the_functions():

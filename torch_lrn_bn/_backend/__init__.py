@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from torch import fx
 
 from .. import _compat
-from .._backend_report import Finding, record
-from .._memory.block import Notice
+from .._backend_report import Finding, is_whole_model, record
+from .._memory.tally import Notice
 from .._ops.dispatch import ops
 from .checkpoints import checkpoints_in, eager_checkpoint
 from .overlap import Graph
@@ -73,15 +73,16 @@ def without_codegen(
             f'The backend "torch_lrn_bn" generates no code, so it has no use for {given}. '
             'For Inductor\'s modes and options, use backend="torch_lrn_bn_inductor".'
         )
-    is_marked = take_out_marks(module.graph)
+    marks = take_out_marks(module.graph)
     rewrite = _Rewrite(module, for_inductor=False)
     graph = record(rewrite.findings, module, example_inputs, rewrite.eager_or_saving())
-    if not (saves_memory or is_marked):
+    if not (saves_memory or marks):
         return graph
-    notice = Notice()
+    notice = Notice() if any(marks) else None
     if saves_memory:
-        _, notice = _notices.setdefault(id(options), (options, notice))
-    return always_saving(module, graph, notice, is_marked)
+        _, notice = _notices.setdefault(id(options), (options, Notice()))
+    ends_the_pass = bool(rewrite.findings) and is_whole_model(module)
+    return always_saving(module, graph, notice, any(marks), ends_the_pass)
 
 
 def with_inductor(

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
+from .._calls import DROPOUTS, FRESH, VIEWS, name_of_call, names
 from .._compat import is_plain_fake
 from .._ops.dispatch import ops
 from .._patterns import IN_PLACE_OPERATORS, METADATA, is_torchs, writes_in_place
@@ -20,35 +21,6 @@ class Effect(enum.Enum):
     UNKNOWN = "may write to, keep or return any tensor, and change any mode"
 
 
-def names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-# By the name of a function of torch, torch.nn.functional or operator, or of a tensor's method.
-FRESH = names(
-    """
-    conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul mm bmm
-    avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d
-    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
-    adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d group_norm layer_norm
-    relu relu6 hardtanh leaky_relu prelu elu selu celu gelu silu mish hardswish hardsigmoid
-    sigmoid tanh softplus softmax log_softmax
-    add sub mul div truediv floordiv neg pow sqrt rsqrt square abs exp log sin cos floor sign
-    clamp maximum minimum lerp where masked_fill lt le gt ge eq ne
-    sum mean amax amin var std cat stack clone repeat roll flip
-    zeros ones full empty rand randn zeros_like ones_like full_like empty_like rand_like randn_like
-    new_zeros new_ones new_full new_empty size dim numel item
-    """
-)
-DROPOUTS = names("dropout dropout1d dropout2d dropout3d")
-VIEWS = DROPOUTS | names(
-    """
-    getitem view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as
-    permute transpose movedim narrow chunk split unbind contiguous detach
-    to type_as float double half bfloat16 pad interpolate local_response_norm
-    pixel_shuffle pixel_unshuffle
-    """
-)
 _WRITERS = FRESH | DROPOUTS | names("zero fill copy bernoulli uniform normal")
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -64,10 +36,6 @@ def _is_numbers(value: object) -> bool:
 def _is_plain(value: object) -> bool:
     """A tensor subclass gives torch's functions a meaning of its own."""
     return all(isinstance(part, _NUMBERS) or is_plain_fake(part) for part in _parts(value))
-
-
-def name_of_call(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
 
 
 def effect_of(node: fx.Node) -> Effect:

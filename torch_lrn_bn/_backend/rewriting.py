@@ -17,12 +17,13 @@ from .._ops.in_graph import as_plain_tuples, from_plain_tuples, run_in_graph
 from .._ops.lrn import call_lrn, options_of_torchs
 from .._ops.norm.call import needs_gradient
 from .._ops.norm.kind import NormCall
-from .._ops.norm.model_tail import tail_of, takes_slopes
+from .._ops.norm.model_tail import keeps_its_output, tail_of, takes_slopes
 from .._ops.norm.running_stats import Tracking
-from .._ops.norm.tail import backward_keeps
+from .._ops.norm.tail import ALWAYS, IF_THAT_FREES_MEMORY, backward_keeps
 from .._patterns import PRELU, Chain, find_chain, nodes_between, slopes_of
 from .._report import LayerReport
 from .accesses import Accesses
+from .exposure import exposed_values
 from .norms import (
     Norm,
     counting_before,
@@ -32,6 +33,7 @@ from .norms import (
     named_arguments,
     state_of,
 )
+from .saving import IS_PROVED
 from .steps import step_in_graph, symbolic_slope
 from .unseen import is_only_cast_to, with_unseen_layout
 from .values import (
@@ -55,14 +57,16 @@ class Rewriter:
         self.has_policy = runs_again and checkpoint_context(module) is not None
         forget_reshaped_examples(self.graph)
         self.accesses = Accesses(self.graph, state_of)
+        # Inductor has no writes but those of its graph, and a checkpoint's body keeps nothing.
+        self.exposed = set() if for_inductor else exposed_values(self.graph, not runs_again)
         self.unseen_layouts = with_unseen_layout(self.graph)
 
     def run(self) -> list[Finding]:
         findings = []
         for node in self.graph.nodes:
-            name, layer_class = origin_of(node)
+            name, layer_class, layer_id = origin_of(node)
             if not node.meta.get("rewritten") and (outcome := self._rewrite(node)):
-                findings.append(Finding(LayerReport(name, *outcome), layer_class))
+                findings.append(Finding(LayerReport(name, *outcome), layer_class, layer_id))
         return findings
 
     def _rewrite(self, node: fx.Node) -> _Outcome | None:
@@ -94,6 +98,8 @@ class Rewriter:
         """A value on the way has no user left, but those that read its shape."""
         new.meta = nodes[-1].meta | new.meta
         self.accesses.note_replacement(nodes[-1], new)
+        if nodes[-1] in self.exposed:
+            self.exposed.add(new)
         for node in reversed(nodes):
             node.replace_all_uses_with(new)
             self.graph.erase_node(node)
@@ -107,6 +113,7 @@ class Rewriter:
         with self.graph.inserting_before(node):
             x = self._input_like(x, value_of(node))
             new = self._add_node(_torchs_lrn, x, *options)
+        new.meta[IS_PROVED] = all(self.accesses.stays_unchanged(v, node) for v in (x, node))
         self._replace([node], new)
         return None
 
@@ -137,10 +144,20 @@ class Rewriter:
         # The statistics move only as far as they must, which is to the add.
         with self.graph.inserting_before(chain.add or node):
             new = self._add_node(run_in_graph, *as_plain_tuples(self._fused_call(norm, chain)))
+        new.meta[IS_PROVED] = self._nothing_is_written(call, chain)
         if [user.op for user in chain.users] == ["output"]:
             chain.reason = "its output leaves the graph, so nothing after it is seen"
         self._replace([first, *chain.nodes] if norm.product else chain.nodes, new)
         return True, str(chain) or None, None if chain.activation else chain.reason
+
+    def _nothing_is_written(self, call: NormCall, chain: Chain) -> bool:
+        """To the tensors of the fused call, once it has run."""
+        last, position = chain.nodes[-1], chain.add or chain.nodes[0]
+        inputs = [
+            v for v in (call.x, chain.side_input or call.tail.side_input) if isinstance(v, fx.Node)
+        ]
+        stays_unchanged = self.accesses.stays_unchanged
+        return stays_unchanged(last, last) and all(stays_unchanged(v, position) for v in inputs)
 
     def _objection(self, call: NormCall, chain: Chain, node: fx.Node) -> str | None:
         step = step_in_graph(node)
@@ -151,6 +168,9 @@ class Rewriter:
             return "the activation's result is reshaped in place"
         if self.accesses.modes_may_change(chain.nodes[-1], node):
             return "a call that may do anything comes before its activation"
+        reads_input = step.activation != NO_ACTIVATION and not keeps_its_output(step)
+        if reads_input and call.x in self.exposed and value_of(node).requires_grad:
+            return "its input may be written to where autograd does not see it"
         if step is PRELU:
             return self._objection_to_prelu(call, chain, node)
         slope = symbolic_slope(node)
@@ -200,7 +220,8 @@ class Rewriter:
             slopes = slopes_of(last.args, last.kwargs)
             self.accesses.note_move(chain.add or node, last)
             slopes = slopes if value_of(slopes).dim() else self._add_node(torch.flatten, slopes)
-        tail = tail_of(chain.side_input or call.tail.side_input, chain.activation, slopes)
+        reads = IF_THAT_FREES_MEMORY if self.exposed.isdisjoint((call.x, last)) else ALWAYS
+        tail = tail_of(chain.side_input or call.tail.side_input, chain.activation, slopes, reads)
         slope: Any = chain.activation and symbolic_slope(chain.nodes[-1])
         if slope is not None:
             if slope > (chain.add or node):

@@ -7,17 +7,19 @@ from typing import Any
 from torch import Tensor, fx
 
 from .. import _compat
-from .._memory.block import IN_A_TRANSFORM, IN_GRAPH, Block, Notice, is_saving, open_blocks
-from .._memory.hooks import set_dead_end
+from .._calls import VIEWS, name_of_call, names
+from .._memory.block import IN_A_TRANSFORM, IN_GRAPH, Block, is_saving, open_blocks
+from .._memory.hooks import set_dead_end, set_proved
 from .._memory.in_dynamo import save_memory_here
 from .._memory.offers import CheapOp, Held
+from .._memory.tally import Notice
 from .._patterns import function_of
-from .._running import running_modules
 from .accesses import Accesses
-from .effects import VIEWS, Effect, effect_of, name_of_call, names
+from .effects import Effect, effect_of
 from .overlap import Graph
 from .values import tensor_of, value_of
 
+IS_PROVED = "torch_lrn_bn.is_proved"  # of a norm: nothing writes to its tensors afterwards
 _CHEAP = names(
     "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d "
     "cat interpolate pixel_shuffle pad masked_fill where mul add"
@@ -26,12 +28,13 @@ _PASS_ON = VIEWS | names("cat pixel_shuffle masked_fill where add")  # or their 
 _SAVE_NOTHING = names("stack concat sum mean roll flip clone sub neg size output")
 
 
-def take_out_marks(graph: fx.Graph) -> bool:
-    """Returns whether the compiled code itself asks for `save_memory`."""
+def take_out_marks(graph: fx.Graph) -> list[bool]:
+    """Where the compiled code itself asks for `save_memory`: whether each wants its warning."""
     marks = graph.find_nodes(op="call_function", target=save_memory_here)
+    warns = [bool(mark.args[0]) for mark in marks]
     for mark in marks:
         graph.erase_node(mark)
-    return bool(marks)
+    return warns
 
 
 def _possibly_saved(graph: fx.Graph) -> set[fx.Node]:
@@ -62,14 +65,16 @@ def _cheap_op(node: fx.Node, accesses: Accesses, may_be_saved: bool) -> CheapOp 
     fx.map_arg((node.args, node.kwargs), lambda operand: operands.append(operand))
     tensors = [operand for operand in operands if isinstance(value_of(operand), Tensor)]
     stays_unchanged = [accesses.stays_unchanged(tensor, node) for tensor in tensors]
-    return CheapOp(name, function, stays_unchanged, may_be_saved)
+    result_stays = accesses.stays_unchanged(node, node)
+    return CheapOp(name, function, stays_unchanged, result_stays, may_be_saved)
 
 
 def with_cheap_recipes(module: fx.GraphModule, accesses: Accesses, plain: Graph) -> Graph:
     """Runs `plain`, or inside `save_memory` that second form."""
     saved, nodes = _possibly_saved(module.graph), module.graph.nodes
     cheap = {node: op for node in nodes if (op := _cheap_op(node, accesses, node in saved))}
-    if not cheap:
+    proved = [node for node in nodes if node.meta.get(IS_PROVED)]
+    if not (cheap or proved):
         return plain
 
     @functools.cache
@@ -80,11 +85,12 @@ def with_cheap_recipes(module: fx.GraphModule, accesses: Accesses, plain: Graph)
         for node, op in cheap.items():
             twin = twins[node]
             twin.op, twin.target, twin.args = "call_function", _named(op), (held, *twin.args)
-        for node in _dead_ends(module.graph):
-            with graph.inserting_before(twins[node]):
-                graph.call_function(set_dead_end, (True,))
-            with graph.inserting_after(twins[node]):
-                graph.call_function(set_dead_end, (False,))
+        for switch, calls in (set_dead_end, _dead_ends(module.graph)), (set_proved, proved):
+            for node in calls:
+                with graph.inserting_before(twins[node]):
+                    graph.call_function(switch, (True,))
+                with graph.inserting_after(twins[node]):
+                    graph.call_function(switch, (False,))
         return fx.GraphModule(module, graph).forward
 
     def run(*inputs: object) -> object:
@@ -94,6 +100,7 @@ def with_cheap_recipes(module: fx.GraphModule, accesses: Accesses, plain: Graph)
             return saving()(Held(), *inputs)
         finally:
             set_dead_end(False)
+            set_proved(False)
 
     return run
 
@@ -107,13 +114,13 @@ def _named(op: CheapOp) -> Callable[..., Any]:
     return cheap_op
 
 
-def _is_in_outermost_call() -> bool:
-    modules = sum(_compat.uncompiled(module) is module for module in running_modules())
-    return modules <= 1 and _compat.depth_in_compiled_call() <= 1
-
-
-def always_saving(module: fx.GraphModule, graph: Graph, notice: Notice, is_marked: bool) -> Graph:
-    ends_its_frame = _compat.ends_its_frame(module)
+def always_saving(
+    module: fx.GraphModule,
+    graph: Graph,
+    notice: Notice | None,
+    is_marked: bool,
+    ends_the_pass: bool,
+) -> Graph:
     obstacle = IN_A_TRANSFORM if any(map(_compat.disables_hooks, module.graph.nodes)) else None
 
     def run(*inputs: object) -> object:
@@ -122,7 +129,7 @@ def always_saving(module: fx.GraphModule, graph: Graph, notice: Notice, is_marke
         try:
             outputs, is_complete = graph(*inputs), True
         finally:
-            block.close(is_complete, ends_the_pass=ends_its_frame and _is_in_outermost_call())
+            block.close(is_complete, ends_the_pass)
         return outputs
 
     return run

@@ -2,10 +2,11 @@
 
 from torch import fx
 
+from .._calls import name_of_call, names
 from .._kinds import BY_FUNCTION
 from .._ops.in_graph import run_in_graph
 from .._patterns import function_of, reads_metadata, step_of
-from .effects import Effect, effect_of, name_of_call, names
+from .effects import Effect, effect_of
 from .values import fits_both_layouts, tensor_of
 
 _CONVOLUTIONS = names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")

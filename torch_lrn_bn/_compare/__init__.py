@@ -31,9 +31,9 @@ def compare(
 ) -> Comparison:
     """Measures the speed, the peak memory and the error of each route, on copies of the model.
 
-    A model in training mode gets a forward and a backward pass, and one in eval a forward pass
-    without gradients. The model, the inputs, the random generators and compiled code stay as
-    they were.
+    A model in training mode, or with a `loss`, gets a forward and a backward pass. Any other gets
+    a forward pass without gradients. The model, the inputs, the random generators and compiled
+    code stay as they were.
 
     Args:
         model: Any module, on a CPU or a CUDA device.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import InstanceNorm
 from .internals import TorchDispatchMode
 from .steps import Results, Step, Task
 from .values import copied, copied_model
@@ -65,6 +66,26 @@ class _DrawsAsIn(TorchDispatchMode):
         return result.double() if was_wide and isinstance(result, Tensor) else result
 
 
+class _AvoidsTorchsFault(TorchDispatchMode):
+    """torch's CPU batch norm, which its instance norm calls, misreads a channels-last gradient of
+    one sample."""
+
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.aten.native_batch_norm_backward.default and len(args[0]) == 1:
+            gradient, x, *rest = args
+            args = (torch.empty_like(x).copy_(gradient), x, *rest)
+        return op(*args, **(kwargs or {}))
+
+
+def in_own_dtype(task: Task, stocks: Results) -> Results:
+    """Stock's results, without that fault."""
+    if not task.trains or not any(isinstance(m, InstanceNorm) for m in task.model.modules()):
+        return stocks
+    model = copied_model(task.model)
+    with _AvoidsTorchsFault():
+        return Step(task, model, model).results()[0]
+
+
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor
 
@@ -74,5 +95,5 @@ def in_float64(task: Task) -> tuple[Results, bool]:
     dtype = task.autocast or next(task.model.parameters(), torch.ones(0)).dtype
     model, draws = copied_model(task.model).double(), _DrawsAsIn(dtype)
     wide = replace(task, model=model, inputs=copied(task.inputs, _widened), autocast=None)
-    with draws:
+    with draws, _AvoidsTorchsFault():
         return Step(wide, model, model).results()[0], draws.has_drawn

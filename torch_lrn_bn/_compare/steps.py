@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .._generators import seed_generators
 from .._machine import processor
+from .bystanders import Bystanders
 from .values import copied, tensors_in
 
 FORWARD = "torch_lrn_bn.compare: forward"  # its name in a profile
@@ -61,6 +62,7 @@ class Task:
     device: torch.device
     autocast: torch.dtype | None
     trains: bool
+    bystanders: Bystanders = field(default_factory=Bystanders)
 
     @classmethod
     def of(
@@ -80,7 +82,8 @@ class Task:
             )
         if autocast is None and torch.is_autocast_enabled(device.type):
             autocast = torch.get_autocast_dtype(device.type)
-        return cls(model, inputs, loss or Projection(), device, autocast, model.training)
+        trains = model.training or loss is not None
+        return cls(model, inputs, loss or Projection(), device, autocast, trains)
 
     def describe(self) -> str:
         shapes = ["x".join(map(str, x.shape)) or "a scalar" for x in tensors_in(self.inputs)]
@@ -126,6 +129,8 @@ class Step:
             keep(output)
         del output
         if loss is not None:
+            if task.bystanders.is_looking:
+                task.bystanders.note_leaves_of(loss)
             loss.backward()
 
     def finish(self) -> None:

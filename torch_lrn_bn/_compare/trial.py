@@ -4,6 +4,7 @@ import contextlib
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch import nn
 
 from .._backend_report import unreported
 from .._generators import keeping_generators
-from .._memory.block import Notice, saving_block
-from .accuracy import error_of, in_float64
+from .._memory.block import saving_block
+from .._memory.tally import Notice
+from .accuracy import error_of, in_float64, in_own_dtype
 from .internals import compiling_apart
 from .profiling import CountsComposedNorms, profile_of
 from .result import ComparisonRow
@@ -46,6 +48,7 @@ class Trial:
             self._noting_warnings(),
             torch.inference_mode(False),
             outside_autocast,
+            self._task.bystanders,
         ):
             self._first_calls(routes, finds_errors)
             self._profile()
@@ -108,7 +111,8 @@ class Trial:
         if route.saves_memory:
             notice = Notice()
             step.context = lambda: saving_block(notice)
-        results, _ = step.results()
+        with self._task.bystanders.looking(model) if route.name == STOCK else nullcontext():
+            results, _ = step.results()
         seconds = time.perf_counter() - start
         self._prepared[route.prepare] = (model, call, preparing or seconds)
         self._rows[route.name] = ComparisonRow(first_call=max(seconds, preparing), code=route.code)
@@ -128,7 +132,7 @@ class Trial:
             except Exception as error:
                 reason = one_line(error)
         self.notes.append(f"Errors are against stock, and not the model in float64: {reason}")
-        return stocks
+        return in_own_dtype(self._task, stocks)
 
     def _note_error(self, name: str, results: Results, expected: Results | None) -> None:
         if expected is not None:

@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial, update_wrapper
+from types import CellType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -30,8 +32,48 @@ def copied(value: _Value, change: Callable[[Tensor], Tensor] = lambda t: t.clone
     return copy.deepcopy(value, {id(tensor): leaf(tensor) for tensor in tensors_in(value)})
 
 
+def _closures_in(value: object, depth: int = 4) -> Iterator[FunctionType]:
+    if isinstance(value, FunctionType):
+        if (value.__closure__ or value.__defaults__) and not value.__module__.startswith("torch."):
+            yield value
+            value = [*_contents(value), *(value.__defaults__ or ())]
+    elif isinstance(value, partial):
+        value = [value.func, *value.args, *value.keywords.values()]
+    if depth > 0 and isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _closures_in(item, depth - 1)
+
+
+def _contents(function: FunctionType) -> list[object]:
+    return [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+
+
 def copied_model(model: nn.Module) -> nn.Module:
-    """It may hold results of its last call, as weight norm does."""
-    held: list[Any] = [list(vars(module).values()) for module in model.modules()]
-    results = [tensor for tensor in tensors_in(held) if not tensor.is_leaf]
-    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in results})
+    """It may hold results of its last call, as weight norm does, and closures over its parts."""
+    held = [list(vars(module).values()) for module in model.modules()]
+    memo: dict[int, Any] = {
+        id(tensor): tensor.detach().clone() for tensor in tensors_in(held) if not tensor.is_leaf
+    }
+    closures = set(_closures_in(held))
+    cells = {id(cell): cell for function in closures for cell in function.__closure__ or ()}
+    new_cells = {key: CellType() for key in cells}
+    for function in closures:
+        closure = tuple(new_cells[id(cell)] for cell in function.__closure__ or ())
+        new = FunctionType(function.__code__, function.__globals__, None, None, closure)
+        memo[id(function)] = update_wrapper(new, function)
+        new.__kwdefaults__ = function.__kwdefaults__
+        del new.__wrapped__  # type: ignore[attr-defined]
+    copy_of_model = copy.deepcopy(model, memo)
+
+    def twin(value: object) -> object:
+        """What is no part of the model stays shared."""
+        if isinstance(value, MethodType) and id(value.__self__) in memo:
+            return MethodType(value.__func__, memo[id(value.__self__)])
+        return memo.get(id(value), value)
+
+    for key, cell in cells.items():
+        if cell != CellType():
+            new_cells[key].cell_contents = twin(cell.cell_contents)
+    for function in closures:
+        memo[id(function)].__defaults__ = tuple(map(twin, function.__defaults__ or ())) or None
+    return copy_of_model

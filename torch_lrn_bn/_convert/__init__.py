@@ -10,7 +10,7 @@ from .. import _memory
 from .._compat import children_of, missing_for_fusion
 from ..nn._handled import Handled
 from ..nn._norm import NormLayer
-from . import layers
+from . import class_tables, layers  # noqa: F401  (the first fills in the tables)
 from .analysis import analyze
 from .plan import Plan, drop_format_1_plan
 from .report import conversion_report
@@ -63,7 +63,7 @@ def convert(
         if analysis is not None and isinstance(module, NormLayer):
             module._plan = plan = Plan(min_elements, min_elements)
             plan.set_sites(analysis.plan(module))
-        elif isinstance(module, Handled):
+        if isinstance(module, Handled) and (analysis is None or analysis.unseen_write):
             module._fuses_own_activation = False
     if save_memory is not None:
         (_memory.attach if save_memory else _memory.detach)(model)
@@ -100,8 +100,7 @@ def revert(model: nn.Module) -> nn.Module:
     layers.check_is_module(model)
     _drop_plans(model)
     modules = list(model.modules())
-    for module in modules:
-        _memory.detach(module)
+    _memory.detach(model)
     replacements = {module: layers.to_stock(module) for module in modules if layers.is_ours(module)}
     for children in map(children_of, modules):
         children.update({name: replacements.get(child, child) for name, child in children.items()})

@@ -1,5 +1,6 @@
 """Decides, from a model's traces, at which sites a norm can wait for its activation."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,7 +14,8 @@ from .._patterns import Chain, find_chain, is_torchs, nodes_between, writes_in_p
 from .shared_state import WouldDisturb
 from .sites import Site, kind
 from .stand_in import quiet_and_alone
-from .tracing import Trace, can_wait, is_builtin, is_traceable, trace_paths
+from .tracing import Trace, can_wait, has_traceable_class, is_builtin, trace_paths
+from .unseen_writes import has_unseen_write
 
 
 class _Unsafe(Exception):
@@ -32,6 +34,7 @@ class Analysis:
     )
     refusals: dict[nn.Module, _Unsafe] = field(default_factory=dict)
     is_partial: bool = False
+    unseen_write: str | None = None  # why nothing at all is fused
 
     def plan(self, layer: nn.Module) -> tuple[Site, ...]:
         return tuple(dict.fromkeys(site for site, _, _ in self.sites.get(layer, ())))
@@ -45,14 +48,39 @@ def analyze(model: nn.Module, is_running: bool = False) -> Analysis:
     analysis = Analysis()
     # Layers that the modules traced so far have neither fused nor ruled out.
     undecided: set[nn.Module] = {layer for layer in model.modules() if can_wait(layer)}
+    layers, searched = list(undecided), set[type]()
     with quiet_and_alone():
-        for owner in _children_first(model, set()):
-            if is_traceable(owner) and any(can_wait(module) for module in owner.modules()):
-                try:
+        for owner in _children_first(model, set()) if layers else ():
+            try:
+                if not has_traceable_class(owner):
+                    continue
+                if any(map(can_wait, owner.modules())):
                     _analyze_owner(owner, undecided, analysis, is_running)
-                except WouldDisturb:
-                    analysis.is_partial = True
+                elif type(owner) not in searched:
+                    searched.add(type(owner))
+                    _search_for_writes(owner, analysis, is_running)
+            except WouldDisturb:
+                analysis.is_partial = True
+    if analysis.unseen_write is not None:
+        analysis.sites.clear()
+        analysis.refusals = dict.fromkeys(layers, _Unsafe(analysis.unseen_write))
     return analysis
+
+
+def _traces(
+    owner: nn.Module, unfused: set[nn.Module], analysis: Analysis, is_running: bool
+) -> Iterator[Trace]:
+    for trace in trace_paths(owner, unfused, is_running):
+        if has_unseen_write(trace):
+            name = type(owner).__name__
+            analysis.unseen_write = f"{name}.forward writes where autograd does not see it"
+        yield trace
+
+
+def _search_for_writes(owner: nn.Module, analysis: Analysis, is_running: bool) -> None:
+    with contextlib.suppress(TraceError):
+        for _ in _traces(owner, set(), analysis, is_running):
+            pass
 
 
 def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
@@ -70,7 +98,7 @@ def _analyze_owner(
     found: dict[nn.Module, list[Any]] = defaultdict(list)
     waiting, failure = undecided.intersection(owner.modules()), None
     try:
-        for trace in trace_paths(owner, waiting, is_running):
+        for trace in _traces(owner, waiting, analysis, is_running):
             for call in trace.layer_calls:
                 layer = trace.originals[call.meta["module"]]
                 inner = {trace.originals[module] for module in call.meta["enclosing"]}
@@ -78,8 +106,6 @@ def _analyze_owner(
                 if not is_planned and (call.users or not trace.refuses_input):
                     found[layer].append(_site_or_refusal(trace, call, owner))
             failure = failure or (None if trace.refuses_input else trace.failure)
-            if not waiting and not found:
-                return
     except TraceError as error:
         found = {layer: [_untraceable(owner, str(error))] for layer in {*waiting, *found}}
 

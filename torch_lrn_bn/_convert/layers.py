@@ -12,7 +12,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from .. import _compat, nn
-from .._distributed._torch_exceptions import exempt
+from .._distributed._torch_exceptions import allow_on_cpu, guard_against_converters
 from .._kinds import DROP_INS, has_kernel, no_kernel_for
 from ..nn._batch_norm_base import BatchNormBase
 from ..nn._fused import FusedLayer
@@ -62,11 +62,11 @@ def to_ours(layer: torch_nn.Module) -> None:
 
 def change_class(layer: Any, cls: type) -> None:
     layer.__class__ = cls
-    if isinstance(layer, BatchNormBase):
-        layer._widen_statistics()
+    if isinstance(layer, BatchNormBase) and not layer._is_plain():
+        guard_against_converters()
     if isinstance(layer, nn.SyncBatchNorm):
         layer._complete_options()
-        exempt(nn.SyncBatchNorm)
+        allow_on_cpu(nn.SyncBatchNorm)
 
 
 def to_stock(layer: Any) -> torch_nn.Module:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from .. import _compat
+from .. import _compat, _memory
 from .._arguments import is_autocast
 from .._ops.norm.call import finish
 from .._ops.norm.kind import NormCall
@@ -33,7 +33,7 @@ class AutogradState(NamedTuple):
 
 def autograd_state() -> AutogradState:
     return AutogradState(
-        torch.is_grad_enabled(), _compat.forward_grad_is_enabled(), _compat.saved_tensor_hooks()
+        torch.is_grad_enabled(), _compat.forward_grad_is_enabled(), _memory.other_hooks()
     )
 
 
@@ -50,6 +50,7 @@ class _Promise(NamedTuple):
     call: NormCall
     original_keeps_input: bool
     state: AutogradState
+    saves_memory: bool
     versions: int
     side_input: Tensor | None = None
 
@@ -88,6 +89,9 @@ class _Promise(NamedTuple):
             call = with_tail(
                 call, tail_of(self.side_input, step, slopes), self.original_keeps_input
             )
+        if self.saves_memory and not _memory.is_saving():  # the layer's own block has closed
+            with _memory.saving_block():
+                return finish(call)
         return finish(call)
 
 
@@ -98,7 +102,8 @@ def _versions(call: NormCall) -> int:
 
 def wait_for_activation(call: NormCall, original_keeps_input: bool) -> Tensor:
     call = NormCall(*call[:3], call.norm.started(call), call.tail)
-    return _placeholder(_Promise(call, original_keeps_input, autograd_state(), _versions(call)))
+    state, saves_memory = autograd_state(), bool(_memory.open_blocks) and _memory.is_saving()
+    return _placeholder(_Promise(call, original_keeps_input, state, saves_memory, _versions(call)))
 
 
 def _placeholder(promise: _Promise) -> Tensor:

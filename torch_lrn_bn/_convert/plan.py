@@ -7,20 +7,19 @@ merely unfused. Nothing outlives a call, so nothing can be left half done.
 """
 
 import math
-import sys
 import weakref
 from collections import OrderedDict
 
 from torch import Tensor, nn
 
-from .. import _compat
+from .. import _compat, _memory
 from .._ops.dispatch import is_plain_eager
 from .._ops.norm.call import has_fixed_statistics, records_gradient, run
 from .._ops.norm.kind import NormCall
 from ..nn._norm import NormLayer
 from . import analysis
 from .placeholder import wait_for_activation
-from .sites import Site, current_stack, kind, meets_another_norm, running_site, site_obstacle
+from .sites import Site, callers, kind, meets_another_norm, running_site, site_obstacle
 
 _FORMAT_1_HOOK_ID = -0x4C524E
 # Waiting costs more than it saves on fewer elements; see docs/contributing/benchmarks.md.
@@ -107,11 +106,10 @@ def _finish_plans_in(model: nn.Module, is_running: bool = True) -> None:
 
 def _finish_open_plans(layer: NormLayer, plan: Plan) -> None:
     """For the outermost running module that holds the layer."""
-    _, frames = current_stack(sys.maxsize)
-    callers = [frame.f_locals["self"] for frame in reversed(frames)]
-    if (key := tuple(map(kind, callers))) in plan.tried:
+    models = callers()
+    if (key := tuple(map(kind, models))) in plan.tried:
         return
-    for model in callers:
+    for model in models:
         if any(module is layer for module in model.modules()):
             _finish_plans_in(model)
             break
@@ -136,7 +134,7 @@ def _may_wait(layer: NormLayer, plan: Plan, call: NormCall) -> bool:
     waits = not _compat.has_global_hooks() and any(
         other[:3] == site[:3] and site_obstacle(owner, other) is None for other in plan.sites
     )
-    if _compat.saved_tensor_hooks() is None:
+    if _memory.other_hooks() is None:
         return waits
     decisions = _first_runs.setdefault(layer, {})
     if not _compat.is_in_backward():

@@ -12,6 +12,7 @@ from types import CodeType, FrameType, ModuleType
 
 from torch import nn
 
+from .._compat import holds_tensors
 from .branches import is_users_package
 from .stand_in import SHARED
 
@@ -31,7 +32,7 @@ def _is_inert(value: object) -> bool:
     if isinstance(value, tuple | frozenset):
         return all(map(_is_inert, value))
     if isinstance(value, nn.Module):
-        return type(value).__module__.startswith("torch.nn.") and not value.state_dict()
+        return type(value).__module__.startswith("torch.nn.") and not holds_tensors(value)
     is_code = inspect.isroutine(value) or hasattr(type(value), "__get__")
     return (
         is_code

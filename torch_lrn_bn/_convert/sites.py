@@ -1,6 +1,9 @@
 """A site is one place that calls a layer, with all that must hold for an activation to follow."""
 
+import inspect
+import itertools
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -15,37 +18,67 @@ Stack = tuple[tuple[str, int], ...]
 ModuleGuard = tuple[Path, str, int]
 # A module, the attributes that lead from it to the subject of a branch, and their `branch_key`.
 BranchGuard = tuple[Path, Path, object]
-# The owner is the outermost module of the stack, and paths start from it.
+# The stack ends in the forward of its owner, however that was called. Paths start from the owner.
 Site = tuple[Stack, str, Path, tuple[ModuleGuard, ...], tuple[BranchGuard, ...]]
 
 CALL = ("", 0)
 _CALL_CODE = nn.Module.__call__.__code__
+_SEQUENTIAL_CODE = nn.Sequential.forward.__code__
 _NOT_PART_OF_A_SITE = ("torch.nn.modules.", "torch_lrn_bn.")
 
 
-def current_stack(calls: int) -> tuple[Stack, list[FrameType]]:
-    """The stack up to so many module calls, and their frames."""
-    entries: list[tuple[str, int]] = []
-    frames: list[FrameType] = []
+def _entries() -> Iterator[tuple[tuple[str, int], FrameType]]:
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and len(frames) < calls:
+    while frame is not None:
         code = frame.f_code
         if code is _CALL_CODE:
-            entries.append(CALL)
-            frames.append(frame)
-        elif not frame.f_globals.get("__name__", "").startswith(_NOT_PART_OF_A_SITE):
-            entries.append((code.co_name, frame.f_lineno - code.co_firstlineno))
+            yield CALL, frame
+        elif code is _SEQUENTIAL_CODE or not frame.f_globals.get("__name__", "").startswith(
+            _NOT_PART_OF_A_SITE
+        ):
+            yield (code.co_name, frame.f_lineno - code.co_firstlineno), frame
         frame = frame.f_back
-    return tuple(entries), frames
+
+
+def _first_argument(frame: FrameType) -> object:
+    code, variables = frame.f_code, frame.f_locals
+    value = variables.get(code.co_varnames[0]) if code.co_varnames else None
+    # Before Python 3.13 they are a copy, which would keep the forward's tensors alive.
+    is_copy = type(variables) is dict and code.co_flags & inspect.CO_OPTIMIZED
+    if is_copy and {"locals", "vars"}.isdisjoint(code.co_names):
+        variables.clear()
+    if code.co_argcount:
+        return value
+    has_rest = code.co_flags & inspect.CO_VARARGS and isinstance(value, tuple)
+    return value[0] if has_rest and value else None  # type: ignore[index]
+
+
+def callers() -> list[nn.Module]:
+    """The modules with a running method, from the outermost inwards."""
+    owners = [_first_argument(frame) for _, frame in _entries()]
+    return list(dict.fromkeys(owner for owner in owners[::-1] if isinstance(owner, nn.Module)))
+
+
+def stack_within(owner: nn.Module) -> Stack:
+    """While the owner is being called."""
+    entries: list[tuple[str, int]] = []
+    length = 0
+    for entry, frame in _entries():
+        if _first_argument(frame) is owner:
+            if entry is CALL:
+                break
+            length = len(entries) + 1
+        entries.append(entry)
+    return tuple(entries[:length])
 
 
 def running_site(layer: nn.Module, plan: tuple[Site, ...]) -> tuple[Site | None, Any]:
     """The first site that is calling the layer now, and its owner."""
     for site in plan:
         stack, owner_kind, path, _, _ = site
-        running, frames = current_stack(stack.count(CALL))
-        if running == stack:
-            owner = frames[-1].f_locals["self"]
+        running = list(itertools.islice(_entries(), len(stack)))
+        if running and tuple(entry for entry, _ in running) == stack:
+            owner: Any = _first_argument(running[-1][1])
             if kind(owner) == owner_kind and find(owner, path) is layer:
                 return site, owner
     return None, None

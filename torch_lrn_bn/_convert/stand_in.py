@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import nn
 
 # An attribute may lead to a whole trainer or data set, so copying stops this far from a module.
 _DEPTH = 4
@@ -90,33 +90,6 @@ class StandIns:
         new = types.FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
         new.__kwdefaults__ = value.__kwdefaults__
         return new
-
-
-class SharedContainers:
-    """The global and class-level lists and dicts that traced code names. They have no copies."""
-
-    def __init__(self) -> None:
-        self._before: dict[int, tuple[Any, Any]] = {}
-
-    def note(self, frame: types.FrameType, modules: list[nn.Module]) -> None:
-        for name in frame.f_code.co_names:
-            in_classes = (getattr(type(module), name, None) for module in modules)
-            for value in (frame.f_globals.get(name), *in_classes):
-                if isinstance(value, list | deque | dict) and id(value) not in self._before:
-                    self._before[id(value)] = (value, copy.copy(value))
-
-    def take_out_traced_values(self) -> None:
-        for now, before in self._before.values():
-            if _holds_traced_value(now):
-                now.clear()
-                (now.update if isinstance(now, dict) else now.extend)(before)
-
-
-def _holds_traced_value(value: Any, depth: int = 2) -> bool:
-    if depth > 0 and isinstance(value, list | deque | dict | tuple):
-        items = [*value, *value.values()] if isinstance(value, dict) else value
-        return any(_holds_traced_value(item, depth - 1) for item in items)
-    return isinstance(value, fx.Proxy)
 
 
 # One thread traces at a time: that state is the process's, and Python 3.12.1 crashes otherwise.

@@ -8,6 +8,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from .._kinds import is_batch_norm
 from ..nn import SyncBatchNorm
+from ..nn._batch_norm_base import BatchNormBase
 from ..nn._handled import handled_class
 from . import layers
 
@@ -55,4 +56,15 @@ def convert_sync_batchnorm(model: _Model, process_group: Any = None) -> _Model:
     return model
 
 
+def _for_torchs_converter(layer: Module, process_group: Any) -> Module:
+    is_known = isinstance(layer, SyncBatchNorm) or handled_class(layer, synchronized=True)
+    if not is_known and (obstacle := _obstacle(layer)):
+        raise RuntimeError(
+            f"A {type(layer).__name__} cannot be synchronised, because {obstacle}. "
+            "torch_lrn_bn.convert_sync_batchnorm converts the other layers, and leaves this one."
+        )
+    return convert_sync_batchnorm(layer, process_group)
+
+
+BatchNormBase._synchronize = _for_torchs_converter
 SyncBatchNorm._convert_model = staticmethod(convert_sync_batchnorm)

@@ -22,8 +22,9 @@ from ..nn._norm import NormLayer
 from .branches import Branch, Read, is_users, watch
 from .placeholder import autograd_state
 from .shared_state import WouldDisturb, reaches_shared_state
-from .sites import BranchGuard, Path, branch_key, current_stack
-from .stand_in import SharedContainers, StandIns
+from .sites import BranchGuard, Path, branch_key, stack_within
+from .snapshot import Snapshot
+from .stand_in import StandIns
 
 _MOST_PATHS = 64
 _MOST_BRANCHES_ON_A_PATH = 256
@@ -31,9 +32,11 @@ _MOST_BRANCHES_ON_A_PATH = 256
 
 def _package_of_forward(module: nn.Module) -> str:
     """Empty where the forward is not that of the module's class."""
-    if "forward" in vars(module):
-        return ""
-    return getattr(inspect.getattr_static(module, "forward"), "__module__", None) or ""
+    return "" if "forward" in vars(module) else _package_of_classes_forward(module)
+
+
+def _package_of_classes_forward(module: nn.Module) -> str:
+    return getattr(inspect.getattr_static(type(module), "forward"), "__module__", None) or ""
 
 
 def is_builtin(module: nn.Module) -> bool:
@@ -41,12 +44,18 @@ def is_builtin(module: nn.Module) -> bool:
 
 
 def is_traceable(module: nn.Module) -> bool:
-    """torch's wrappers talk to other processes, and a replaced forward may be anything."""
+    """A replaced forward may be anything."""
+    return "forward" not in vars(module) and has_traceable_class(module)
+
+
+def has_traceable_class(module: nn.Module) -> bool:
+    """torch's wrappers talk to other processes."""
     if isinstance(module, fx.GraphModule):
         return True
-    package = _package_of_forward(module)
+    package = _package_of_classes_forward(module)
     if package.startswith(("torch.", "torch_lrn_bn.")):
-        return type(module).forward is nn.Sequential.forward or can_wait(module)
+        forward = inspect.getattr_static(type(module), "forward")
+        return forward is nn.Sequential.forward or can_wait(module)
     return package != ""
 
 
@@ -63,6 +72,12 @@ class _Value(fx.Proxy):
 
     def __getattr__(self, name: str) -> Attribute:
         return _Attribute(self, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "data":
+            self.tracer.create_proxy("call_method", "copy_", (self.data, value), {})
+        else:
+            super().__setattr__(name, value)
 
     def __index__(self) -> int:
         self.tracer.has_guessed = True  # type: ignore[attr-defined]
@@ -123,10 +138,11 @@ class Trace(GraphAppendingTracer):
         self._waiting: dict[fx.Node, weakref.ref[fx.Proxy]] = {}
         self._optional: dict[str, tuple[object, object]] = {}  # each default, and what was passed
         self._tested: set[str | None] = set()
-        self._shared = SharedContainers()
+        self._shared = Snapshot()
 
         self._stand_ins = StandIns(self._unknown)
         self.copy = self._stand_ins.of(owner)
+        vars(self.copy).pop("forward", None)  # a site names the class's, which a wrapper may call
         self._index(owner, self.copy, (), training)
         self._unfused = {new for new, old in self.originals.items() if old in unfused}
         self._run()
@@ -156,7 +172,7 @@ class Trace(GraphAppendingTracer):
             # The traceback keeps alive the locals that the rest of the forward could use.
             self.still_referenced = set(self._waiting)
         finally:
-            self._shared.take_out_traced_values()
+            self._shared.restore()
 
     def _arguments(self) -> tuple[list[Any], dict[str, Any]]:
         positional, keywords = [], {}
@@ -165,6 +181,8 @@ class Trace(GraphAppendingTracer):
                 continue
             is_given = parameter.default is parameter.empty or self._choose(name)
             value = self._unknown() if is_given else parameter.default
+            if is_given:
+                value.node.meta["is_argument"] = True
             if parameter.default is not parameter.empty:
                 self._optional[name] = (parameter.default, value)
             if parameter.kind == parameter.KEYWORD_ONLY:
@@ -271,9 +289,7 @@ class Trace(GraphAppendingTracer):
 
     def _record_layer(self, layer: nn.Module, x: Any) -> fx.Proxy:
         proxy = self.create_proxy("call_module", "norm", (x,), {})
-        _, frames = current_stack(sys.maxsize)
-        calls = [frame.f_locals["self"] for frame in frames].index(self.copy) + 1
-        stack, _ = current_stack(calls)
+        stack = stack_within(self.copy)
         proxy.node.meta.update(module=layer, stack=stack, enclosing=tuple(self._enclosing))
         self.layer_calls.append(proxy.node)
         return proxy

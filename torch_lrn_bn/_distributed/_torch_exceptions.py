@@ -1,9 +1,9 @@
-"""Exempts this package's SyncBatchNorm from two things that torch does to its own.
+"""Exempts this package's batch norms from two things that torch does to its own.
 
-Both pick layers by `isinstance(layer, torch.nn.SyncBatchNorm)`, which holds for a drop-in, and
-neither has a hook. So they are wrapped, once the first such layer exists rather than on import, and
-go on treating every other module as before. Other libraries' converters pick layers likewise,
-and are stopped where they would drop an activation.
+Both pick layers by `isinstance`, which holds here too, and neither has a hook. So they are wrapped,
+once the first such layer exists rather than on import, and go on treating every other module as
+before. Other libraries' converters pick layers likewise, and are stopped where they would drop an
+activation.
 """
 
 import functools
@@ -18,18 +18,9 @@ from .._compat import DDP_REFUSAL_OF_CPU, children_of
 
 
 @functools.cache
-def exempt(layer_class: type[torch.nn.SyncBatchNorm]) -> None:
-    _allow_on_cpu(layer_class)
-    _keep_in_stock_conversion(layer_class)
-    register_module_module_registration_hook(functools.partial(_refuse_lossy_swap, layer_class))
-
-
-def _allow_on_cpu(layer_class: type[torch.nn.SyncBatchNorm]) -> None:
+def allow_on_cpu(layer_class: type[torch.nn.SyncBatchNorm]) -> None:
     """DistributedDataParallel refuses a CPU model with the layer, as torch's has no CPU kernels."""
-    name = DDP_REFUSAL_OF_CPU
-    refuse = getattr(DistributedDataParallel, name, None)
-    if refuse is None:
-        return
+    refuse = getattr(DistributedDataParallel, DDP_REFUSAL_OF_CPU)
 
     @functools.wraps(refuse)
     def refuse_others(self: DistributedDataParallel, module: Module) -> None:
@@ -37,34 +28,37 @@ def _allow_on_cpu(layer_class: type[torch.nn.SyncBatchNorm]) -> None:
             if isinstance(layer, torch.nn.SyncBatchNorm) and not isinstance(layer, layer_class):
                 refuse(self, layer)
 
-    setattr(DistributedDataParallel, name, refuse_others)
+    setattr(DistributedDataParallel, DDP_REFUSAL_OF_CPU, refuse_others)
 
 
-def _keep_in_stock_conversion(layer_class: type[torch.nn.SyncBatchNorm]) -> None:
-    """torch's converter would put its own layer there, without the activation and data format."""
+@functools.cache
+def guard_against_converters() -> None:
+    """torch's converter would put its own layer there, without the activation or `freeze`."""
     stock: Any = torch.nn.SyncBatchNorm
     replace = stock.convert_sync_batchnorm.__func__
 
     @functools.wraps(replace)
-    def replace_others(cls: type, module: Module, process_group: Any = None) -> Module:
-        if not isinstance(module, layer_class):
+    def replace_others(cls: type, module: Any, process_group: Any = None) -> Module:
+        if getattr(type(module), "_synchronize", None) is None or module._is_plain():
             return replace(cls, module, process_group)  # It comes back here for each child.
-        module.process_group = process_group
-        return module
+        return module._synchronize(process_group)
 
     stock.convert_sync_batchnorm = classmethod(replace_others)
+    register_module_module_registration_hook(_refuse_lossy_swap)
 
 
-def _refuse_lossy_swap(layer_class: Any, parent: Module, name: str, new: Module | None) -> None:
+def _refuse_lossy_swap(parent: Module, name: str, new: Module | None) -> None:
     old = children_of(parent).get(name)
-    if not isinstance(old, layer_class) or old._is_plain() or new is None:
+    if new is None or getattr(type(old), "_synchronize", None) is None:
         return
+    activation, data_format = getattr(old, "activation", None), getattr(old, "data_format", "")
     is_copy = hasattr(new, "running_mean") and not hasattr(new, "activation")
-    if is_copy and _shares_state(old, new):
+    if (activation or data_format.upper().endswith("C")) and is_copy and _shares_state(old, new):
         raise RuntimeError(
             f"Replacing {name} by a {type(new).__name__} with its statistics would lose its "
-            f"activation={old.activation!r} and data_format={old.data_format!r}. It is already "
-            "synchronised, and has a freeze() of its own. To replace it anyway, delete it first."
+            f"activation={activation!r} and data_format={data_format!r}. Use its own freeze(), "
+            "torch_lrn_bn.convert_sync_batchnorm, or the model that torch_lrn_bn.revert returns. "
+            "To replace it anyway, delete it first."
         )
 
 

@@ -1,43 +1,44 @@
-"""`save_memory` around every call of a model."""
+"""`save_memory` around every call of a model, and of any module in it."""
 
 import sys
 import threading
+from dataclasses import dataclass
 from types import FrameType
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from .. import _compat
-from .block import Block, Notice, mark_graph
+from .block import Block, mark_graph
+from .tally import Notice
 
 
-class _Calls(threading.local):
-    def __init__(self) -> None:
-        self.running: list[tuple[Block, FrameType]] = []  # each with the frame that opened it
+@dataclass
+class _Call:
+    module: nn.Module
+    block: Block
+    frame: FrameType  # that opened the block
+    depth: int = 1  # a module may call itself
 
 
-_calls = _Calls()
+class _Running(threading.local):
+    call: _Call | None = None  # the outermost one
 
 
-def _close_interrupted_calls() -> None:
-    """torch runs no hook after a KeyboardInterrupt."""
-    frame: FrameType | None = sys._getframe(1)  # its own would make a cycle
-    frames = set()
-    while frame is not None and _calls.running:
-        frames.add(frame)
-        frame = frame.f_back
-    while _calls.running and _calls.running[-1][1] not in frames:
-        _calls.running.pop()[0].close(is_complete=False)
+_running = _Running()
 
 
 class SaveMemoryHook:
-    """The hook before and after a model's forward that `convert(save_memory=True)` leaves on it."""
+    """The hook before and after a forward that `convert(save_memory=True)` leaves on a model.
 
-    def __init__(self) -> None:
-        self._notice = Notice()
+    Its parts get one too, which never warns, for methods such as `encode` that run no hook.
+    """
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return SaveMemoryHook, ()
+    def __init__(self, warns: bool = True) -> None:
+        self._notice = Notice() if warns else None
+
+    def __reduce__(self) -> tuple[type, tuple[bool]]:
+        return SaveMemoryHook, (self._notice is not None,)
 
     @property
     def __name__(self) -> str:
@@ -50,34 +51,44 @@ class SaveMemoryHook:
     def __call__(self, module: nn.Module, args: object, *output: object) -> None:
         if is_dynamo_compiling():  # the whole call is part of a graph
             if not output:
-                mark_graph()
+                mark_graph(self._notice is not None)
         elif not output:
-            _close_interrupted_calls()
-            block = Block(self._notice)
-            block.open()
-            _calls.running.append((block, sys._getframe(1)))
-        else:
-            self._close(is_complete=sys.exc_info()[1] is None)
+            self._enter(module, sys._getframe(1))
+        elif (call := _running.call) is not None and call.module is module:
+            call.depth -= 1
+            if call.depth == 0:
+                _close(call, is_complete=sys.exc_info()[1] is None)
 
-    def _close(self, is_complete: bool) -> None:
-        """Nothing is open if an earlier hook has raised."""
-        if any(block._notice is self._notice for block, _ in _calls.running):
-            while (block := _calls.running.pop()[0])._notice is not self._notice:
-                block.close(is_complete=False)
-            block.close(is_complete)
+    def _enter(self, module: nn.Module, frame: FrameType) -> None:
+        if (call := _running.call) is not None:
+            if _is_within(frame, call.frame):
+                call.depth += call.module is module
+                return
+            _close(call, is_complete=False)  # torch runs no hook after a KeyboardInterrupt
+        block = Block(self._notice)
+        block.open()
+        _running.call = _Call(module, block, frame)
 
 
-def is_attached(model: nn.Module) -> bool:
-    return any(isinstance(hook, SaveMemoryHook) for hook in _compat.pre_hooks_of(model).values())
+def _is_within(frame: FrameType | None, outer: FrameType) -> bool:
+    while frame is not None and frame is not outer:
+        frame = frame.f_back
+    return frame is outer
+
+
+def _close(call: _Call, is_complete: bool) -> None:
+    _running.call = None
+    call.block.close(is_complete)
 
 
 def attach(model: nn.Module) -> None:
-    if not is_attached(model):
-        model.register_forward_pre_hook(hook := SaveMemoryHook())
-        model.register_forward_hook(hook, always_call=True)
+    detach(model)
+    for module in model.modules():
+        _compat.set_own_hook(module, SaveMemoryHook(warns=module is model))
 
 
 def detach(model: nn.Module) -> None:
-    for hooks in _compat.pre_hooks_of(model), _compat.hooks_of(model):
-        for hook_id in [key for key, hook in hooks.items() if isinstance(hook, SaveMemoryHook)]:
-            _compat.remove_forward_hook(model, hooks, hook_id)
+    for module in model.modules():
+        for hooks in _compat.pre_hooks_of(module), _compat.hooks_of(module):
+            for hook_id in [key for key, hook in hooks.items() if isinstance(hook, SaveMemoryHook)]:
+                _compat.remove_forward_hook(module, hooks, hook_id)

@@ -1,26 +1,20 @@
-"""A stretch of a forward pass that saves memory, and the warning if it saves none."""
+"""A stretch of a forward pass that saves memory."""
 
 import contextlib
+import functools
 import sys
-import warnings
-from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
-from types import FrameType
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from .. import _compat
-from .hooks import Tally, hooks, note, state
+from .hooks import hooks, note, settle, state
+from .tally import Notice, Tally
 
 open_blocks: list[None] = []  # of all threads: a test that is quicker than `is_saving`
 _OTHER_HOOKS = "its norms run in a checkpoint, or under other hooks for saved tensors"
 IN_A_TRANSFORM = "it runs in a torch.func transform or in forward mode"
-_NO_NORM = (
-    "no norm ran on this package's kernels outside Inductor. Use convert(model) or "
-    'torch.compile(model, backend="torch_lrn_bn"), and see their reports'
-)
 
 
 class SavedMemory:
@@ -47,29 +41,6 @@ def _bytes_of(saved: SavedMemory) -> int:
 IN_GRAPH = SavedMemory()  # what every `with` in compiled code gets
 
 
-class Notice:
-    """Warns once of each cause, for one `with` in the source, model or compiled function."""
-
-    def __init__(self) -> None:
-        self._given: set[str] = set()
-        self.forward_pass = Tally()  # which may span several graphs
-
-    def give(self, cause: str, forward_pass: Tally) -> None:
-        if cause in self._given or forward_pass.bytes:
-            return
-        self._given.add(cause)
-        level, _ = _users_frame()
-        warnings.warn(f"save_memory saves nothing here: {cause}", stacklevel=level)
-
-
-def _users_frame() -> tuple[int, FrameType]:
-    level, frame = 1, sys._getframe(1)
-    skipped = ("torch_lrn_bn", "torch", "contextlib")
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in skipped:
-        level, frame = level + 1, frame.f_back
-    return level, frame
-
-
 def is_saving() -> bool:
     if torch.compiler.is_compiling() or not (open_blocks and state.tallies):
         return False
@@ -79,9 +50,13 @@ def is_saving() -> bool:
     return False
 
 
+def other_hooks() -> object:
+    """The innermost hooks for saved tensors, unless they are this package's."""
+    found = _compat.saved_tensor_hooks()
+    return None if found is None or (open_blocks and found == hooks()) else found
+
+
 def _obstacle() -> str | None:
-    if missing := _compat.missing_for_saving_memory():
-        return f"this torch has no {missing[0]}"
     if _compat.is_transformed():
         return IN_A_TRANSFORM
     if _compat.is_jit_tracing() or not _compat.hooks_are_enabled():
@@ -90,7 +65,7 @@ def _obstacle() -> str | None:
 
 
 class Block:
-    """Without a `notice`, it is the `with` of the user's code that is running."""
+    """Without a `notice`, it never warns."""
 
     def __init__(self, notice: Notice | None = None, saved: SavedMemory | None = None) -> None:
         self._notice, self.saved = notice, saved or SavedMemory()
@@ -113,38 +88,30 @@ class Block:
         state.newest = None
         if self._hooks is not None:
             self._hooks.__exit__()
-        if is_complete and self._is_outermost:
-            self._explain(ends_the_pass)
+        is_whole = self._is_outermost and self._notice is not None
+        settle(pass_has_ended=is_whole and ends_the_pass)
+        if is_complete and self._is_outermost and self._notice is not None:
+            self._report_to(self._notice, ends_the_pass)
 
-    def _explain(self, ends_the_pass: bool) -> None:
-        _, frame = _users_frame()
-        notice = self._notice or _notices[frame.f_code.co_filename, frame.f_lineno]
-        forward_pass = notice.forward_pass
-        forward_pass.bytes += self._tally.bytes
-        if ends_the_pass:
-            notice.forward_pass = Tally()
-        records = torch.is_grad_enabled() if self._obstacle else self._tally.last is not None
+    def _report_to(self, notice: Notice, ends_the_pass: bool) -> None:
+        records = torch.is_grad_enabled() if self._obstacle else self._tally.has_packed
         is_captured = _compat.is_exporting() or _compat.is_jit_tracing()
-        if forward_pass.bytes or not records or _compat.is_in_backward() or is_captured:
-            return
-        give = partial(
-            notice.give, self._obstacle or self._tally.obstacle or _NO_NORM, forward_pass
-        )
-        if ends_the_pass or self._tally.last is None:
-            give()
-        elif (last := self._tally.last()) is not None:  # by then the other graphs have run
-            last.on_unpack = give
+        if records and not (is_captured or _compat.is_in_backward()):
+            self._tally.obstacle = self._obstacle or self._tally.obstacle
+            notice.add(self._tally)
+            if ends_the_pass or self._obstacle:
+                notice.end_pass()
 
 
-_notices: dict[tuple[str, int], Notice] = defaultdict(Notice)
+_notice_at = functools.cache(Notice)
 
 
-def mark_graph() -> None:
+def mark_graph(warns: bool = True) -> None:
     """Under Dynamo: leaves a node that tells the backend to save memory in this graph."""
     if not _compat.is_exporting():
         from .in_dynamo import save_memory_here
 
-        save_memory_here()
+        save_memory_here(warns)
 
 
 @contextlib.contextmanager
@@ -165,8 +132,14 @@ def save_memory() -> Iterator[SavedMemory]:
         mark_graph()
         yield IN_GRAPH
         return
-    with saving_block() as saved:
+    with saving_block(_notice_of_caller()) as saved:
         yield saved
+
+
+@_compat.never_a_compiled_frame
+def _notice_of_caller() -> Notice:
+    frame = sys._getframe(3)  # beyond the generator and its `__enter__`
+    return _notice_at(frame.f_code.co_filename, frame.f_lineno)
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ from .. import _compat
 
 
 @torch.compiler.allow_in_graph
-def save_memory_here() -> None:
+def save_memory_here(warns: bool) -> None:
     """The backend "torch_lrn_bn" takes this out of the graph. Any other comes to call it."""
-    if torch.is_grad_enabled() and not _compat.is_dry_run():
+    if warns and torch.is_grad_enabled() and not _compat.is_dry_run():
         message = 'save_memory saves nothing in compiled code but with backend="torch_lrn_bn"'
         warnings.warn(message, stacklevel=1)

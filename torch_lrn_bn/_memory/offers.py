@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.fx.node import map_aggregate
 
-from .. import _samples
-from .hooks import Packed, count_as_saved, note, state, use_of
-from .saved import Kept, Recipe, Use, plain
+from .hooks import Packed, note, state, use_of, watched
+from .kept import Borrowed, Holder, Kept, KeptMemory, is_kept, plain
+from .recipes import Recipe, Use
 
 # A residual output needs the one before it. These bound the recursion and what is alive at once.
 _MOST_WORK_FOR_A_NORM = 32
 _MOST_WORK_FOR_A_CHEAP_OP = 8
+NO_GRADIENT = "its norms need no gradient, so backward keeps nothing of theirs"
+_FEWEST_ELEMENTS = 257  # of a cheap op's result
 _BLANK: Any = object()  # a tensor's place among an op's arguments
 
 # Recipes for cheap ops live as long as their outputs, within one graph, or as their uses.
@@ -32,6 +34,7 @@ def offer_recipe(
 ) -> None:
     """From a Function that saves `x`, where `is_saving()`: compute(x[, side_input]) is `output`."""
     if not ctx.next_functions:  # it records nothing, as under no_grad, so x would not be kept
+        note(NO_GRADIENT)
         return
     given = (output, x) if side_input is None else (output, x, side_input)
     tensors = [memory for memory in map(plain, given) if memory is not None]
@@ -40,14 +43,20 @@ def offer_recipe(
         return
     note("no op keeps a norm's output as the norm made it: it is cast or overwritten first")
     output, *operands = tensors
-    inputs = [use_of(tensor) or Kept(tensor) for tensor in operands]
-    # A recipe must keep nothing more alive.
-    is_free = (
-        len(inputs) == 1 or saves_side_input or inputs[1].work or operands[1] in state.kept_by_ops
-    )
-    if is_free and sum(saved.work for saved in inputs) < _MOST_WORK_FOR_A_NORM:
-        state.newest = Recipe(output, compute, inputs)
+    uses = [use_of(tensor) for tensor in operands]
+    borrows = side_input is not None and not saves_side_input
+    if borrows and not (uses[1] or is_kept(operands[1], Holder.OP)):
+        return  # a recipe must keep nothing more alive
+    if sum(use.work for use in uses if use) < _MOST_WORK_FOR_A_NORM:
+        is_safe = (True, state.is_proved or not borrows)
+        inputs = list(map(_input, uses, operands, is_safe))
+        borrowed = None if state.is_proved else inputs[1:] if borrows else []
+        state.newest = Recipe(output, compute, inputs, borrowed)
         state.recipes[output.untyped_storage()] = weakref.ref(state.newest)
+
+
+def _input(use: Use | None, tensor: Tensor, is_safe: bool) -> KeptMemory | Use:
+    return use or (KeptMemory(tensor, Holder.OTHER) if is_safe else Borrowed(tensor))
 
 
 def tensors_in(arguments: object) -> list[Tensor]:
@@ -63,6 +72,7 @@ class CheapOp:
     name: str
     function: Callable[..., Any]
     stays_unchanged: Sequence[bool]  # of each tensor that it is given: nothing can overwrite it
+    result_stays_unchanged: bool
     may_be_saved: bool  # its result, by a later op
 
     def call(self, held: Held, *args: Any, **kwargs: Any) -> Any:
@@ -72,7 +82,7 @@ class CheapOp:
             result = self.function(*args, **kwargs)
         finally:
             state.packed = None
-        if type(result) is Tensor and result.numel() > _samples.COUNT:
+        if type(result) is Tensor and result.numel() >= _FEWEST_ELEMENTS:
             self._offer(held, result, packed, args, kwargs)
         return result
 
@@ -88,9 +98,10 @@ class CheapOp:
         for each, tensor in own if self.name.startswith("max_pool") else ():
             if tensor.dtype == torch.int64 and tensor.shape == result.shape:
                 both = getattr(torch.nn.functional, f"{self.name}_with_indices")
-                pooling = _MaxPooling(_computation(both, args, kwargs, result.device.type))
+                with_indices = _computation(both, args, kwargs, result.device.type)
+                pooling = _MaxPooling(with_indices, result.dtype)
                 if recipe := self._recipe(tensor, pooling.indices, operands, op_saves=True):
-                    _redirect(each, tensor, recipe)
+                    _redirect(each, tensor, recipe, tensor.untyped_storage())
                     compute = pooling.output
         if recipe := self._recipe(result, compute, operands, op_saves=bool(packed)):
             # Letting go of what the op itself keeps would free nothing.
@@ -99,24 +110,26 @@ class CheapOp:
             held[result.untyped_storage()] = recipe
             state.recipes[result.untyped_storage()] = weakref.ref(recipe)
             for each, tensor in own:
-                _redirect(each, tensor, recipe)
+                _redirect(each, tensor, recipe, result.untyped_storage())
 
     def _recipe(
         self, output: Tensor, compute: Callable[..., Tensor], operands: list[Tensor], op_saves: bool
     ) -> Recipe | None:
-        inputs: list[Kept | Use] = []
+        inputs: list[KeptMemory | Use] = []
+        borrowed: list[KeptMemory | Use] = []
         owned = transient = 0  # bytes that only it keeps alive, and that only it makes again
         for tensor, is_safe in zip(operands, self.stays_unchanged, strict=True):
             if (use := use_of(tensor, in_passing=not op_saves)) is not None:
-                transient += 0 if use.recipe.is_saved else use.recipe.bytes
-                inputs.append(use)
-                continue
-            if tensor not in state.kept_by_ops:
-                if not is_safe and 16 * tensor.nbytes > output.nbytes:
+                transient += 0 if use.recipe.share.is_saved else use.recipe.share.bytes
+            elif not is_safe and 16 * _span(tensor) * tensor.itemsize <= output.nbytes:
+                tensor, is_safe = _copy(tensor), True
+                owned += tensor.untyped_storage().nbytes()
+            elif not is_kept(tensor, Holder.OP):
+                if not is_safe:
                     return None
-                tensor = tensor if is_safe else tensor.detach().clone()
-                owned += 0 if tensor in state.kept_by_recipes else tensor.untyped_storage().nbytes()
-            inputs.append(Kept(tensor))
+                owned += 0 if is_kept(tensor, Holder.RECIPE) else tensor.untyped_storage().nbytes()
+            inputs.append(_input(use, tensor, is_safe))
+            borrowed += [] if is_safe else inputs[-1:]
         # What it owns is alive beside the output, for a gain only if some op saves that.
         most_owned = 3 * output.nbytes // 4 if self.may_be_saved else 0
         # The output's gradient will take as much as the transient ones, just after them.
@@ -124,9 +137,24 @@ class CheapOp:
         if is_worse or sum(saved.work for saved in inputs) >= _MOST_WORK_FOR_A_CHEAP_OP:
             return None
         for saved in inputs:
-            if isinstance(saved, Kept) and saved.tensor not in state.kept_by_recipes:
-                state.kept_by_recipes.add(saved)
-        return Recipe(output, compute, inputs, lets_go=True, is_slow="pool" in self.name)
+            if isinstance(saved, KeptMemory):
+                saved.holder = Holder.RECIPE
+        is_proved = self.result_stays_unchanged and not borrowed
+        return Recipe(
+            output, compute, inputs, None if is_proved else borrowed, True, "pool" in self.name
+        )
+
+
+def _span(tensor: Tensor) -> int:
+    """The elements from its first to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """With the same strides, which choose torch's kernel and so its rounding."""
+    memory = tensor.detach().as_strided((_span(tensor),), (1,)).clone()
+    return memory.as_strided(tensor.shape, tensor.stride()).detach()
 
 
 def _is_all_its_own(result: Tensor, operands: list[Tensor]) -> bool:
@@ -138,18 +166,22 @@ def _is_all_its_own(result: Tensor, operands: list[Tensor]) -> bool:
     return is_new and storage.nbytes() == result.nbytes
 
 
-def _redirect(packed: Packed, tensor: Tensor, recipe: Recipe) -> None:
+def _redirect(packed: Packed, tensor: Tensor, recipe: Recipe, storage: UntypedStorage) -> None:
     """For what an op saved of its own results, before they had recipes."""
-    if (use := recipe.use_for(tensor)) is not None:
+    is_output = plain(tensor) is not None and tensor.untyped_storage() is storage
+    if is_output and (use := watched(recipe.use_for(tensor))) is not None:
         packed.source = use
-        count_as_saved(recipe)
+        recipe.share.join(state.tallies)
+        for tally in state.tallies:
+            tally.kept -= tensor.nbytes
 
 
 class _MaxPooling:
     """It is slow, so the call that gives the output again keeps the indices, which are due next."""
 
-    def __init__(self, with_indices: Callable[..., Any]) -> None:
-        self._with_indices = with_indices
+    def __init__(self, with_indices: Callable[..., Any], dtype: torch.dtype) -> None:
+        # Autocast widens the input of some of torch's poolings, but not of their twins here.
+        self._with_indices = lambda x: with_indices(x.to(dtype))
         self._indices: Tensor | None = None
 
     def output(self, x: Tensor) -> Tensor:

@@ -1,21 +1,25 @@
 """FusedBatchNorm, and the drop-ins for torch's batch norm layers."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Proxy
+from torch.fx.proxy import TraceError
 
 from .._activations import DEFAULT_SLOPE
+from .._compat import BatchNorm as TorchsBase
 from .._compat import is_exporting_to_onnx, record_running_module_as
+from .._distributed._torch_exceptions import guard_against_converters
 from .._layouts import laid_out_as_by_torch
 from .._ops.standard import cast
 from ._batch_norm_base import BatchNormBase, is_leaving_training
 from ._fused import FusedLayer, check_options
-from ._fx import record_as_leaf
+from ._fx import record_as_leaf, trace_in_either_mode
 from ._keras import layer_from_keras
+from ._namesake import Namesake
 
 
 class FusedBatchNorm(FusedLayer, BatchNormBase):
@@ -56,6 +60,10 @@ class FusedBatchNorm(FusedLayer, BatchNormBase):
             num_features, eps, momentum, affine, track_running_stats, device=device, dtype=dtype
         )
         self._set_options(data_format, activation, negative_slope)
+        guard_against_converters()
+
+    def _is_plain(self) -> bool:
+        return False  # it may be given a side input
 
     @classmethod
     def from_keras(
@@ -70,8 +78,11 @@ class FusedBatchNorm(FusedLayer, BatchNormBase):
 
     def forward(self, x: Tensor, side_input: Tensor | None = None) -> Tensor:
         """`activation(batch_norm(x) + side_input)`."""
-        if isinstance(x, Proxy) and (node := record_as_leaf(self, x, side_input)) is not None:
-            return node
+        if isinstance(x, Proxy):
+            node = record_as_leaf(self, x, side_input)
+            return (
+                trace_in_either_mode(self, x, self._tail(x, side_input)) if node is None else node
+            )
         if (y := self._short_cut(x, tail := self._tail(x, side_input))) is not None:
             return y
         return self._run(self._call(x, tail))
@@ -87,14 +98,26 @@ class FusedBatchNorm(FusedLayer, BatchNormBase):
 class DropInBatchNorm(BatchNormBase):
     """Refuses and returns what torch's layers do. List it before the torch class as a base."""
 
+    _namesake: ClassVar[Namesake]
+
     def forward(self, input: Tensor) -> Tensor:
+        if self._namesake.is_patched():
+            return self._namesake.cls.forward(self, input)
         if (y := self._short_cut(input)) is not None:
             return y
-        if isinstance(input, Proxy) and (node := record_as_leaf(self, input)) is not None:
-            return node
+        if isinstance(input, Proxy):
+            return self._record(input)
         if self._runs_as_torchs(input):
             return self._torchs_forward(input)
         return self._run(self._call(laid_out_as_by_torch(input)))
+
+    def _record(self, x: Proxy) -> Tensor:
+        if (node := record_as_leaf(self, x)) is None:
+            raise TraceError(
+                f"A {type(self).__name__} cannot be traced by itself, as it would no longer follow "
+                "train() and eval(). Trace a Sequential that holds it."
+            )
+        return node
 
     def _runs_as_torchs(self, x: Tensor) -> bool:
         if not isinstance(x, Tensor):
@@ -140,13 +163,20 @@ class DropInBatchNorm(BatchNormBase):
             )
 
 
-class BatchNorm1d(DropInBatchNorm, torch.nn.BatchNorm1d):
+# Initialisers such as mmengine's look for torch's base among a class's direct ones.
+class BatchNorm1d(DropInBatchNorm, torch.nn.BatchNorm1d, TorchsBase):
     """A drop-in for `torch.nn.BatchNorm1d`, with its arguments. It takes `(N, C[, L])`."""
 
+    _namesake = Namesake(torch.nn.BatchNorm1d, "batch_norm")
 
-class BatchNorm2d(DropInBatchNorm, torch.nn.BatchNorm2d):
+
+class BatchNorm2d(DropInBatchNorm, torch.nn.BatchNorm2d, TorchsBase):
     """A drop-in for `torch.nn.BatchNorm2d`, with its arguments. It takes `(N, C, H, W)`."""
 
+    _namesake = Namesake(torch.nn.BatchNorm2d, "batch_norm")
 
-class BatchNorm3d(DropInBatchNorm, torch.nn.BatchNorm3d):
+
+class BatchNorm3d(DropInBatchNorm, torch.nn.BatchNorm3d, TorchsBase):
     """A drop-in for `torch.nn.BatchNorm3d`, with its arguments. It takes `(N, C, D, H, W)`."""
+
+    _namesake = Namesake(torch.nn.BatchNorm3d, "batch_norm")

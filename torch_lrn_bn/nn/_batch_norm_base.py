@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.fx import Proxy
 
 from .. import _compat
 from .._arguments import channel_dim_of, promote_under_autocast
 from .._compat import buffers_of, is_watched, parameters_of
+from .._distributed._torch_exceptions import guard_against_converters
 from .._layouts import has_torchs_layout
 from .._ops.batch_norm import BatchNorm
 from .._ops.batch_norm.sync import Peers
@@ -21,7 +21,7 @@ from .._ops.norm.kind import NormCall
 from .._ops.norm.reruns import counts_batch
 from .._ops.norm.running_stats import UNTRACKED, Tracking
 from .._ops.norm.tail import NO_TAIL, Tail
-from ._fx import record_as_leaf, refuse_scripting
+from ._fx import refuse_scripting
 from ._norm import NormLayer, check_channels
 
 _Self = TypeVar("_Self", bound="BatchNormBase")
@@ -39,11 +39,8 @@ def is_leaving_training(training: bool) -> bool:
     return _compat.is_exporting() or _compat.is_jit_tracing()
 
 
-class BatchNormBase(NormLayer, _compat.NormBase):
-    """It is not a `_BatchNorm`, because torch's `convert_sync_batchnorm` replaces each of those.
-
-    Its settings have defaults on the class, so a layer pickled before one existed still loads.
-    """
+class BatchNormBase(NormLayer, _compat.BatchNorm):
+    """Its settings have defaults on the class, so a layer pickled before one existed loads."""
 
     data_format: str = "NCHW"
     frozen: bool = False
@@ -52,12 +49,22 @@ class BatchNormBase(NormLayer, _compat.NormBase):
     _training_when_unfrozen: bool = True
     _trainable_when_unfrozen: tuple[str, ...] = ()
 
+    _synchronize: ClassVar[Callable[[Any, Any], Any]]  # set where whole models are converted
+
     __prepare_scriptable__ = refuse_scripting
 
-    def forward(self, input: Tensor) -> Tensor:
-        if isinstance(input, Proxy) and (node := record_as_leaf(self, input)) is not None:
-            return node
-        return self._run(self._call(input))
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._widen_statistics()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not self._is_plain():
+            guard_against_converters()
+
+    def _is_plain(self) -> bool:
+        """Whether a layer of torch's could take its place."""
+        return not self.frozen
 
     def _short_cut(self, x: Tensor, tail: Tail = NO_TAIL) -> Tensor | None:
         """What `_call` and `_run` come to in plain training and inference; else None.
@@ -105,9 +112,9 @@ class BatchNormBase(NormLayer, _compat.NormBase):
             return None
         if plan is not None:
             plan.last_input_was_small = True
-        tracking = (mean, variance, batches, self.momentum, True, self._biased_running_var, None)
-        tracking = tracking if counts_batch(mean) else UNTRACKED
-        norm = _new(BatchNorm, (self.eps, dim, True, _new(Tracking, tracking), None, None, None))
+        moved = (mean, variance, batches, self.momentum, True, self._biased_running_var, None)
+        tracking = _new(Tracking, moved) if counts_batch(mean) else UNTRACKED
+        norm = _new(BatchNorm, (self.eps, dim, True, tracking, None, None, None))
         return record(x, weight, bias, side_input, slopes, (norm, tail))
 
     def _call(self, x: Tensor, tail: Tail = NO_TAIL) -> NormCall:
@@ -180,6 +187,7 @@ class BatchNormBase(NormLayer, _compat.NormBase):
                 parameter.requires_grad_(False)
                 parameter.grad = None  # an optimizer steps whatever has a gradient
             self.frozen = True
+            guard_against_converters()
             self.train(self.training)
         return self
 
@@ -208,13 +216,15 @@ class BatchNormBase(NormLayer, _compat.NormBase):
                 buffers_of(self)[name] = buffer.float()
 
     def reset_running_stats(self) -> None:
-        self._widen_statistics()  # the constructor comes through here
-        super().reset_running_stats()
+        if not self.frozen:  # it would never learn them again
+            super().reset_running_stats()
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        was_wide = self.running_mean is not None and self.running_mean.dtype not in _NARROW
         super()._load_from_state_dict(*args, **kwargs)
         self.__dict__.pop("_skipped", None)
-        self._widen_statistics()  # assign=True brings the checkpoint's dtype
+        if was_wide:
+            self._widen_statistics()  # assign=True brings the checkpoint's dtype
 
     def _apply(self: _Self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> _Self:
         before = dict(buffers_of(self))
@@ -227,7 +237,6 @@ class BatchNormBase(NormLayer, _compat.NormBase):
                 buffers_of(self)[name] = old.to(new.device)
             elif new.dtype in _NARROW:
                 buffers_of(self)[name] = old.to(new.device, torch.float32)
-        self._widen_statistics()
         return self
 
     def extra_repr(self) -> str:

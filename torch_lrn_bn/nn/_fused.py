@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._activations import DEFAULT_SLOPE, LEAKY_RELU, activation_code
-from .._arguments import channel_dim_of, slope_arguments
+from .._activations import DEFAULT_SLOPE, activation_code
+from .._arguments import channel_dim_of, check_slope_is_used, slope_arguments
 from .._ops.norm.tail import Tail, own_tail
 from ._norm import NormLayer
 
@@ -18,13 +18,12 @@ def check_options(
     code = activation_code(activation)
     if not (math.isfinite(eps) and eps >= 0):
         raise ValueError(f"eps must be finite and at least 0, but got {eps!r}")
-    if isinstance(negative_slope, nn.Parameter):
-        if code != LEAKY_RELU:
-            raise ValueError('a parameter for negative_slope needs activation="leaky_relu"')
-    elif isinstance(negative_slope, Tensor) and negative_slope.numel() != 1:
-        raise TypeError("a negative_slope for each channel must be a torch.nn.Parameter")
-    elif not math.isfinite(negative_slope):
-        raise ValueError(f"negative_slope must be finite, but got {negative_slope!r}")
+    if not isinstance(negative_slope, nn.Parameter):
+        if isinstance(negative_slope, Tensor) and negative_slope.numel() != 1:
+            raise TypeError("a negative_slope for each channel must be a torch.nn.Parameter")
+        if not math.isfinite(negative_slope):
+            raise ValueError(f"negative_slope must be finite, but got {negative_slope!r}")
+    check_slope_is_used(negative_slope, code)
 
 
 class FusedLayer(NormLayer):

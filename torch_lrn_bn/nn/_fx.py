@@ -4,8 +4,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch.fx import Proxy
+from torch.fx.proxy import TraceError
 
+from .._arguments import channel_dim_of
 from .._compat import has_forward_hooks
+from .._ops.dispatch import ops
+from .._ops.norm import running_stats
+from .._ops.norm.tail import Tail
 
 
 def record_as_leaf(layer: torch.nn.Module, x: Proxy, *more: Any) -> Any:
@@ -17,10 +22,34 @@ def record_as_leaf(layer: torch.nn.Module, x: Proxy, *more: Any) -> Any:
     tracer: Any = x.tracer
     if getattr(tracer, "root", layer) is layer:
         return None
+    if type(tracer).__name__ == "QuantizationTracer":
+        raise TraceError(
+            f"fx quantization does not know torch_lrn_bn's {type(layer).__name__}. Give it the "
+            "model that torch_lrn_bn.revert returns."
+        )
     if has_forward_hooks(layer):
         # The tracer is recording the hooks already, and a module call would run them again.
         return tracer.create_proxy("call_method", "forward", (layer, x, *more), {})
     return tracer.create_proxy("call_module", tracer.path_of_module(layer), (x, *more), {})
+
+
+def trace_in_either_mode(layer: Any, x: Any, tail: Tail) -> Any:
+    """A batch norm that is the traced model itself. Its graph reads `training` as it runs."""
+    if layer.frozen or layer.running_mean is None:
+        return layer._run(layer._call(x, tail))
+    training = x.tracer.create_proxy("get_attr", "training", (), {})
+    weight, bias, mean, variance, batches = layer._tensors()
+    side_input, slopes, activation, slope, _ = tail
+    options = (layer.eps, channel_dim_of(layer.data_format), training, 1.0, side_input, activation)
+    results = ops.fused_batch_norm.default(
+        x, weight, bias, mean, variance, *options, slope, False, slopes
+    )
+    if layer.track_running_stats:
+        tracking = running_stats.Tracking(mean, variance, batches, layer.momentum)
+        count = x.new_full((), x.numel() * training, dtype=torch.float64)
+        batch_variance = results[4 if layer._biased_running_var else 2]
+        running_stats.update(tracking, results[1], batch_variance, count)
+    return results[0]
 
 
 def refuse_scripting(layer: torch.nn.Module) -> NoReturn:

@@ -9,7 +9,6 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.ao.quantization.quantization_mappings import DEFAULT_STATIC_QUANT_MODULE_MAPPINGS
 from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
@@ -26,9 +25,11 @@ from .._ops.norm.running_stats import UNTRACKED, Tracking
 from .._ops.norm.tail import NO_TAIL
 from ._fused import FusedLayer, check_options
 from ._fx import record_as_leaf, refuse_scripting
+from ._namesake import Namesake
 from ._norm import NormLayer, check_channels
 
 _NARROW = (torch.float16, torch.bfloat16)
+_INSTANCE_NORM = Namesake(_compat.InstanceNorm, "instance_norm")
 _FLOATS = (torch.float32, torch.float64, *_NARROW)
 
 
@@ -89,6 +90,11 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return _compat.has_no_ops_of_its_own(tensor) or _compat.is_plain_fake(tensor)
 
 
+def _is_plain(vector: Tensor) -> bool:
+    """Per-sample gradients pass weights of a class that knows only torch's function."""
+    return type(vector) in (Tensor, torch.nn.Parameter) or _compat.is_plain_fake(vector)
+
+
 def _kernels_take(x: Tensor, eps: float, *vectors: Tensor | None) -> bool:
     if is_dynamo_compiling() or _compat.is_exporting() or _compat.is_jit_tracing():
         return False
@@ -101,13 +107,15 @@ def _kernels_take(x: Tensor, eps: float, *vectors: Tensor | None) -> bool:
     shape, dtypes = (x.shape[1],), (x.dtype, torch.float32) if x.dtype in _NARROW else (x.dtype,)
     return all(
         v is None
-        or (_is_ordinary(v) and v.shape == shape and v.dtype in dtypes and v.device == x.device)
+        or (_is_plain(v) and v.shape == shape and v.dtype in dtypes and v.device == x.device)
         for v in vectors
     )
 
 
 class GroupNorm(NormLayer, torch.nn.GroupNorm):
     """A drop-in for `torch.nn.GroupNorm`, with its arguments. It takes `(N, C, *)`."""
+
+    _namesake = Namesake(torch.nn.GroupNorm, "group_norm")
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
@@ -117,6 +125,8 @@ class GroupNorm(NormLayer, torch.nn.GroupNorm):
         return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
     def _outside_torchscript(self, x: Tensor) -> Tensor | None:
+        if self._namesake.is_patched():
+            return self._namesake.cls.forward(self, x)
         if isinstance(x, Proxy):
             return record_as_leaf(self, x)
         return None if (call := self._group_call(x)) is None else self._run(call)
@@ -173,7 +183,9 @@ class DropInInstanceNorm(NormLayer, _compat.InstanceNorm):
 
     def _instance_call(self, x: Tensor) -> NormCall | None:
         weight, bias, mean, variance = self.weight, self.bias, self.running_mean, self.running_var
-        if not _kernels_take(x, self.eps, weight, bias, mean, variance):
+        if _INSTANCE_NORM.is_patched() or not _kernels_take(
+            x, self.eps, weight, bias, mean, variance
+        ):
             return None
         of_input = self.training or not self.track_running_stats
         if (mean is None) != (variance is None) or (mean is None and not of_input):
@@ -184,25 +196,18 @@ class DropInInstanceNorm(NormLayer, _compat.InstanceNorm):
             return None
         tracking = Tracking(mean, variance, None, self.momentum or 0.0, guarded=False)
         norm: Norm = (_GroupNorm if of_input else BatchNorm)(self.eps, 1, of_input, tracking)
-        if weight is not None and torch.is_grad_enabled():
-            weight = weight.clone()  # as torch's keeps for backward
-        return NormCall(laid_out_as_by_instance_norm(x), weight, bias, norm, NO_TAIL)
+        keeps_copy = weight is not None and torch.is_grad_enabled()  # as torch's does
+        scale = weight.clone() if keeps_copy else weight
+        return NormCall(laid_out_as_by_instance_norm(x), scale, bias, norm, NO_TAIL)
 
 
-class InstanceNorm1d(DropInInstanceNorm, torch.nn.InstanceNorm1d):
+class InstanceNorm1d(DropInInstanceNorm, torch.nn.InstanceNorm1d, _compat.InstanceNorm):
     """A drop-in for `torch.nn.InstanceNorm1d`, with its arguments. It takes `([N,] C, L)`."""
 
 
-class InstanceNorm2d(DropInInstanceNorm, torch.nn.InstanceNorm2d):
+class InstanceNorm2d(DropInInstanceNorm, torch.nn.InstanceNorm2d, _compat.InstanceNorm):
     """A drop-in for `torch.nn.InstanceNorm2d`, with its arguments. It takes `([N,] C, H, W)`."""
 
 
-class InstanceNorm3d(DropInInstanceNorm, torch.nn.InstanceNorm3d):
+class InstanceNorm3d(DropInInstanceNorm, torch.nn.InstanceNorm3d, _compat.InstanceNorm):
     """A drop-in for `torch.nn.InstanceNorm3d`, with its arguments. It takes `([N,] C, D, H, W)`."""
-
-
-# Eager quantization looks a layer up by its exact class.
-DEFAULT_STATIC_QUANT_MODULE_MAPPINGS.update(
-    (layer, DEFAULT_STATIC_QUANT_MODULE_MAPPINGS[getattr(torch.nn, layer.__name__)])
-    for layer in (GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d)
-)

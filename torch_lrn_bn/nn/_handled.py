@@ -24,6 +24,7 @@ from ._batch_norm import DropInBatchNorm
 from ._batch_norm_base import is_leaving_training
 from ._fx import record_as_leaf, refuse_scripting
 from ._group_norm import GroupNorm
+from ._namesake import Namesake
 from ._norm import NormLayer
 from ._sync_batch_norm import SyncBatchNorm
 
@@ -104,11 +105,14 @@ def register_handler(layer_class: type[nn.Module] | str, handler: Handler) -> No
 class Handled(NormLayer):
     _original_class: Any
     _handler: Handler
+    _namesake: Namesake
     _fuses_own_activation = True
 
     __prepare_scriptable__ = refuse_scripting
 
     def forward(self, x: Tensor) -> Tensor:
+        if self._namesake.is_patched():
+            return self._original_class.forward(self, x)
         if isinstance(x, Proxy) and (node := record_as_leaf(self, x)) is not None:
             return node
         step = self._own_activation()
@@ -152,6 +156,9 @@ class Handled(NormLayer):
 
 
 class _Trainable(Handled):
+    def _is_plain(self) -> bool:
+        return False
+
     def _call_or_none(self: Any, x: Tensor) -> NormCall | None:
         return None if self._runs_as_torchs(x) else self._call(laid_out_as_by_torch(x))
 
@@ -203,7 +210,10 @@ def _subclass(original: type, handler: Handler, synchronized: bool) -> Any:
     elif not handler.frozen:
         bases = (_Trainable, SyncBatchNorm if synchronized else DropInBatchNorm)
     members = {"_original_class": original, "_handler": handler, "__module__": "torch_lrn_bn.nn"}
-    return type(original.__name__, (*bases, original), members)
+    function = "group_norm" if GroupNorm in bases else "batch_norm"
+    members["_namesake"] = Namesake(original, function, is_torchs=False)
+    # Initialisers such as mmengine's look among a class's direct bases.
+    return type(original.__name__, (*bases, original, *original.__bases__), members)
 
 
 def handled_class(layer: nn.Module, synchronized: bool = False) -> Any:

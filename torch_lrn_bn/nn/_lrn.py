@@ -10,6 +10,9 @@ from .._arguments import channel_dim_of
 from .._layouts import plainly_contiguous
 from .._ops.lrn import call_lrn, options_of_torchs
 from ._fx import record_as_leaf, refuse_scripting
+from ._namesake import Namesake
+
+_TORCHS = Namesake(torch.nn.LocalResponseNorm, "local_response_norm")
 
 
 def _check_integer(name: str, value: int, least: int) -> None:
@@ -103,6 +106,8 @@ class LocalResponseNorm(torch.nn.LocalResponseNorm):
         super().__init__(size, alpha, beta, k)
 
     def forward(self, input: Tensor) -> Tensor:
+        if _TORCHS.is_patched():
+            return super().forward(input)
         if isinstance(input, Proxy) and (node := record_as_leaf(self, input)) is not None:
             return node
         if isinstance(input, Tensor) and input.dim() < 3:

@@ -6,6 +6,9 @@ from torch.fx import Proxy
 
 from .._ops.relu import call_relu
 from ._fx import record_as_leaf, refuse_scripting
+from ._namesake import Namesake
+
+_TORCHS = Namesake(torch.nn.ReLU, "relu")
 
 
 class ReLU(torch.nn.ReLU):
@@ -22,4 +25,4 @@ class ReLU(torch.nn.ReLU):
     def forward(self, input: Tensor) -> Tensor:
         if isinstance(input, Proxy) and (node := record_as_leaf(self, input)) is not None:
             return node
-        return super().forward(input) if self.inplace else call_relu(input)
+        return super().forward(input) if self.inplace or _TORCHS.is_patched() else call_relu(input)

@@ -9,15 +9,17 @@ from torch.nn import Module
 
 from .._activations import DEFAULT_SLOPE
 from .._arguments import channel_dim_of
+from .._compat import BatchNorm as TorchsBase
 from .._distributed._group import GroupInTransit, peers_of
-from .._distributed._torch_exceptions import exempt
+from .._distributed._torch_exceptions import allow_on_cpu
 from .._ops.batch_norm.sync import Peers
 from ._batch_norm import DropInBatchNorm, FusedBatchNorm
+from ._namesake import Namesake
 
 _Model = TypeVar("_Model", bound=Module)
 
 
-class SyncBatchNorm(FusedBatchNorm, DropInBatchNorm, torch.nn.SyncBatchNorm):
+class SyncBatchNorm(FusedBatchNorm, DropInBatchNorm, torch.nn.SyncBatchNorm, TorchsBase):
     """A drop-in for `torch.nn.SyncBatchNorm`, on CPU and CUDA, with `FusedBatchNorm`'s options.
 
     In training it takes its statistics over the batches of all ranks in `process_group` (by
@@ -31,6 +33,7 @@ class SyncBatchNorm(FusedBatchNorm, DropInBatchNorm, torch.nn.SyncBatchNorm):
     The other arguments and the shapes are those of `FusedBatchNorm`.
     """
 
+    _namesake = Namesake(torch.nn.SyncBatchNorm, "batch_norm")
     _convert_model: ClassVar[Callable[[Any, Any], Any]]  # set where whole models are converted
 
     def __init__(
@@ -56,11 +59,11 @@ class SyncBatchNorm(FusedBatchNorm, DropInBatchNorm, torch.nn.SyncBatchNorm):
         self.process_group = process_group
         if not bias:
             self.register_parameter("bias", None)
-        exempt(SyncBatchNorm)
+        allow_on_cpu(SyncBatchNorm)
 
     def forward(self, input: Tensor, side_input: Tensor | None = None) -> Tensor:
         """`activation(batch_norm(input) + side_input)`."""
-        if side_input is None and self._is_plain():
+        if side_input is None and self._computes_torchs():
             return DropInBatchNorm.forward(self, input)
         return super().forward(input, side_input)
 
@@ -69,8 +72,7 @@ class SyncBatchNorm(FusedBatchNorm, DropInBatchNorm, torch.nn.SyncBatchNorm):
         """The same as `torch_lrn_bn.convert_sync_batchnorm`."""
         return cls._convert_model(module, process_group)
 
-    def _is_plain(self) -> bool:
-        """Whether it does no more than torch's layer."""
+    def _computes_torchs(self) -> bool:
         return self.activation is None and channel_dim_of(self.data_format) == 1
 
     def _peers(self) -> Peers | None:
@@ -86,4 +88,4 @@ class SyncBatchNorm(FusedBatchNorm, DropInBatchNorm, torch.nn.SyncBatchNorm):
         super().__setstate__(state)
         if isinstance(self.process_group, GroupInTransit):
             self.process_group = self.process_group.group
-        exempt(SyncBatchNorm)
+        allow_on_cpu(SyncBatchNorm)

@@ -148,8 +148,8 @@ class BatchNorm(NamedTuple):
         if of_statistics or backward_is_differentiated():
             saved = (x, *saved[1:])
             return self._differentiable(dy, saved, activation, negative_slope, of_statistics)
-        args = (dy, x, scale, mean, variance, epsilon, dim, of_input, offset, activation)
-        args += (negative_slope, forward_scale)
+        forward = (offset, activation, negative_slope, forward_scale)
+        args = (dy, x, scale, mean, variance, epsilon, dim, of_input, *forward)
         takes_sums = of_input or of_scale or of_offset
         has_third_tensor = y is not None or side_input is not None
         if takes_sums and not has_third_tensor and slopes is None:

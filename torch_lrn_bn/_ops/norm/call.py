@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from ... import _memory
 from ..._compat import lean_apply
 from ..dispatch import is_plain_eager
 from . import backward
@@ -77,6 +78,8 @@ def run(call: NormCall) -> Tensor:
     norm = counting_once(norm)
     if records_gradient(call):
         return record(x, scale, offset, side_input, slopes, (norm, tail))
+    if _memory.open_blocks and torch.is_grad_enabled():
+        _memory.note(_memory.NO_GRADIENT)
     if norm.of_input:
         return norm.forward(x, scale, offset, tail)[0]
     return norm.output(x, scale, offset, tail, norm.tracking.mean, norm.tracking.variance)

@@ -10,16 +10,26 @@ from ..._activations import LEAKY_RELU, RELU
 from ..._patterns import Step
 from .call import needs_gradient
 from .kind import NormCall
-from .tail import Tail, backward_keeps
+from .tail import IF_THAT_FREES_MEMORY, NEVER, Tail, backward_keeps
 
 
-def tail_of(side_input: Tensor | None, step: Step | None, slopes: Tensor | None = None) -> Tail:
+def keeps_its_output(step: Step) -> bool:
+    """Whether torch's own activation does, for backward."""
+    leaks_in_place = step.activation == LEAKY_RELU and step.in_place and step.negative_slope >= 0
+    return step.activation == RELU or leaks_in_place
+
+
+def tail_of(
+    side_input: Tensor | None,
+    step: Step | None,
+    slopes: Tensor | None = None,
+    reads_output: int = IF_THAT_FREES_MEMORY,
+) -> Tail:
     """It may keep the output where the model's own activation would have."""
     if step is None:
         return Tail(side_input)
-    leaks_in_place = step.activation == LEAKY_RELU and step.in_place and step.negative_slope >= 0
-    keeps_output = step.activation == RELU or leaks_in_place
-    return Tail(side_input, slopes, step.activation, step.negative_slope, keeps_output)
+    reads_output = reads_output if keeps_its_output(step) else NEVER
+    return Tail(side_input, slopes, step.activation, step.negative_slope, reads_output)
 
 
 def takes_slopes(call: NormCall, slopes: Tensor) -> bool:

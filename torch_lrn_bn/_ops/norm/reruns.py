@@ -4,6 +4,7 @@ A call is taken for a re-run only where its layer has had a first run that could
 autograd has called what repeats it. Any other call counts, as in torch's layers.
 """
 
+import itertools
 import traceback
 
 import torch
@@ -22,13 +23,10 @@ def _could_run_again() -> bool:
 
 
 def _is_rerun() -> bool:
-    """From the backward of an autograd.Function or an unpack hook, rather than a gradient's hook."""
-    called = ""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "_engine_run_backward":
-            break
-        called = frame.f_code.co_name
-    return called.startswith("apply") or "unpack" in called
+    """From an autograd.Function's backward or an unpack hook, rather than a gradient's hook."""
+    frames = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
+    called = list(itertools.takewhile("_engine_run_backward".__ne__, frames))
+    return called[-1].startswith("apply") or any("unpack" in name for name in called)
 
 
 def counts_batch(running_mean: Tensor, tracks: bool = True) -> bool:
