@@ -46,7 +46,11 @@ jobs:
       matrix:
         include:
           - { python: "3.10", torch: "2.10.0" }
+          - { python: "3.10", torch: "2.11.0" }
+          - { python: "3.11", torch: "2.12.1" }
           - { python: "3.11", torch: "2.13.0" }
+          - { python: "3.12", torch: "2.14.1" }
+          - { python: "3.12", torch: "2.15.0" }
           - { python: "3.13", torch: "2.16.0" }
     steps:
       - uses: actions/checkout@v6

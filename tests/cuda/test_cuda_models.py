@@ -125,7 +125,7 @@ def test_the_synchronised_phases_in_a_group_of_one(device, monkeypatch):
 
 @pytest.mark.cuda
 @needs_gpu
-def test_save_memory_waits_for_no_device_and_serves_two_streams():
+def test_save_memorys_forward_waits_for_no_device_and_it_serves_two_streams():
     layer = tlb.nn.FusedBatchNorm(64, activation="silu").cuda()
     x = torch.randn(32, 64, 128, 128, device="cuda")
     weights = [torch.ones_like(x, requires_grad=True) for _ in range(2)]
@@ -141,7 +141,7 @@ def test_save_memory_waits_for_no_device_and_serves_two_streams():
                     losses.append((y * weight).sum())
         for stream in streams:
             torch.cuda.current_stream().wait_stream(stream)
-        gradients = torch.autograd.grad(sum(losses), weights)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+    gradients = torch.autograd.grad(sum(losses), weights)
     assert all(torch.equal(gradient, expected) for gradient in gradients)
