@@ -4,7 +4,7 @@ The functions here follow TensorFlow's ops and default to NHWC. The layers in `t
 in PyTorch models and default to NCHW.
 """
 
-from . import _cuda_library, _memory_access, nn  # noqa: F401  (the first two set up kernels)
+from . import _cuda_library, nn  # noqa: F401  (the first sets up kernels)
 from ._backend_report import backend_report
 from ._compare import Comparison, ComparisonRow, compare
 from ._convert import conversion_report, convert, revert

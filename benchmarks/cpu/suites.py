@@ -1,7 +1,6 @@
 """Each suite yields rows: a label, and the contenders to time against each other."""
 
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +10,6 @@ import torch
 from torch import nn
 
 import torch_lrn_bn
-from torch_lrn_bn import _memory_access
 
 from . import small_network, workloads
 from .onednn_peer import OneDnnPeer
@@ -257,18 +255,6 @@ def _large_cases(*dtypes: torch.dtype) -> Iterator[Case]:
             yield case
 
 
-def ways(_: Peers) -> Rows:
-    """Batch norm + ReLU's ops on over 10 MB: each way of reaching memory against the chosen one"""
-    for case in _large_cases(torch.float32, torch.bfloat16):
-        operands = workloads.Operands(case)
-        burst = timer(workloads.ops_alone("bn-relu", operands))
-        timers = {OURS: burst, FLOOR: timer(workloads.floor(operands.x, operands.gradient))}
-        timers |= {str(way): _memory_access.forced(way)(burst) for way in _memory_access.WAYS}
-        yield str(case), timers
-    for dtype in torch.float32, torch.bfloat16:
-        print(f"Chosen for {dtype}: {_memory_access.current(dtype)}", file=sys.stderr)
-
-
 def bn_silu_bfloat16(_: Peers) -> Rows:
     """Batch norm + SiLU's ops on over 10 MB of bfloat16"""
     for case in _large_cases(torch.bfloat16):
@@ -309,7 +295,6 @@ SUITES: dict[str, Callable[[Peers], Rows]] = {
         host,
         waiting,
         settings,
-        ways,
         bn_silu_bfloat16,
         scaling,
     )

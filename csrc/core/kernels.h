@@ -9,9 +9,8 @@
 
 namespace lrn_bn {
 
-// How CPU loops reach memory. Processors disagree on what is fastest, and no choice changes a bit.
+// How CPU loops reach memory. No choice changes a bit of the results.
 struct MemoryAccess {
-  int32_t streams = 4;           // 2 or 4: about how many places a walk moves through at once
   bool prefetches = true;        // in software
   bool bypasses_caches = false;  // when writing an output
 };

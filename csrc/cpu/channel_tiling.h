@@ -23,7 +23,6 @@ class Tiling {
   Tiling(const Extent& extent, int64_t element_bytes, const Context& context);
 
   const Extent& extent() const { return extent_; }
-  bool has_many_streams() const { return access_.streams > 2; }
   // How many elements ahead to fetch in software; 0 for not at all.
   int64_t prefetch_distance() const { return prefetch_distance_; }
   // Whether vectors run across channels instead of along planes.
@@ -42,7 +41,6 @@ class Tiling {
   void cut_planes(int64_t element_bytes);
 
   Extent extent_;
-  MemoryAccess access_;
   int64_t prefetch_distance_;
   bool by_columns_;
   int64_t channel_unit_ = 1;  // bands are cut at multiples of this

@@ -14,15 +14,11 @@ Lookahead lookahead(int64_t distance, int64_t run, int64_t pitch) {
   return {run - distance, distance, pitch - run + distance};
 }
 
-// Runs a Pass over blocks, with as many streams at once as the machine likes.
+// Runs a Pass over blocks.
 template <class F>
 class Sweeper {
  public:
-  Sweeper(const Tiling& tiling, const ErasedPass<F>& pass)
-      : pass_(pass),
-        takes_pairs_in_turn_(!tiling.has_many_streams()),
-        // The order of a sum is fixed. Any other pass may simply have fewer streams.
-        streams_(pass.sums > 0 || tiling.has_many_streams() ? pass.streams : 1) {}
+  explicit Sweeper(const ErasedPass<F>& pass) : pass_(pass), streams_(pass.streams) {}
 
   // Deals `rows` rows out to streams of equal length, and calls sweep(row) for each block of them
   // that a float can sum, at `terms` a row. What is left over goes as neighbours.
@@ -53,17 +49,7 @@ class Sweeper {
     const int64_t place_size = pairs_of(pass_.streams) * pair_size;
     for (int64_t i = 0; i < places * place_size; i += kLanes<F>) store(pending_ + i, Vec<F>{});
     block.sums = pending_;
-    if (block.streams <= 2 || !takes_pairs_in_turn_) {
-      pass_.sweep(pass_.pass, block);
-    } else {
-      Block<F> half = block;
-      half.streams = 2;
-      pass_.sweep(pass_.pass, half);
-      half.first += 2 * block.apart;
-      half.streams = block.streams - 2;
-      half.sums += pair_size;
-      pass_.sweep(pass_.pass, half);
-    }
+    pass_.sweep(pass_.pass, block);
     for (int s = 0; s < pass_.sums; ++s) {
       const F* sums = pending_ + s * kLanes<F>;
       for (int64_t place = 0; place < places; ++place, sums += place_size) {
@@ -76,7 +62,6 @@ class Sweeper {
 
  private:
   const ErasedPass<F>& pass_;
-  const bool takes_pairs_in_turn_;
   const int64_t streams_;
   alignas(64) F pending_[kMostSumsAPlace * kMaxColumns];
 };
@@ -87,7 +72,7 @@ void walk_planes(const Tiling& tiling, const Tile& tile, const ChannelTable<F>& 
   static_assert(kMaxPlanesInBand * kLanes<F> <= kMaxColumns);
   const Extent& extent = tiling.extent();
   const int64_t length = tile.inner.size(), planes = tile.channels.size();
-  Sweeper<F> sweeper(tiling, pass);
+  Sweeper<F> sweeper(pass);
   Block<F>& block = sweeper.block;
   block.pitch = extent.channels * extent.inner;
   block.lookahead = lookahead(tiling.prefetch_distance(), planes * length, block.pitch);
@@ -133,7 +118,7 @@ class ColumnWalk {
         padded_width_(round_up(fold_ * row_, kLanes<F>)) {}
 
   void run(const ChannelTable<F>& table, const ErasedPass<F>& pass, const SumRows& totals) {
-    Sweeper<F> sweeper(tiling_, pass);
+    Sweeper<F> sweeper(pass);
     Block<F>& block = sweeper.block;
     block.pitch = fold_ * row_pitch_;
     block.lookahead = lookahead(tiling_.prefetch_distance(), fold_ * row_, block.pitch);

@@ -8,8 +8,8 @@
 //
 // A walk is a few streams, each of which moves forwards through memory on its own. Every hardware
 // prefetcher follows those, while rows that are neighbours would look to it like one stream that
-// jumps back and forth. Each pair of streams has its own sums, so the bits are the same whether
-// the pairs go side by side or in turn. Only the two inner loops are compiled for each Pass;
+// jumps back and forth. Each pair of streams has its own sums, which keeps the chains of additions
+// short. Only the two inner loops are compiled for each Pass;
 // channel_walk.cpp drives them.
 #pragma once
 

@@ -13,10 +13,10 @@ const Kernels& kernels();
 // The stream that torch is using on this device; null on the CPU.
 void* current_stream(int32_t device_index);
 
-// For a call whose tensors have so many elements each.
-MemoryAccess memory_access(size_t elements, size_t element_bytes, int threads);
+// For a call whose tensors have so many bytes each.
+MemoryAccess memory_access(size_t bytes, int threads);
 
 // Called on each freshly allocated output before anything is written to it.
-void prepare_output(void* data, size_t elements, size_t element_bytes, Context& context);
+void prepare_output(void* data, size_t bytes);
 
 }  // namespace lrn_bn::backend

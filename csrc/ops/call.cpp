@@ -90,7 +90,7 @@ const void* Call::input(const Tensor& tensor) {
 
 Tensor Call::output() {
   Tensor tensor = allocate(dense_.dim(), dense_.sizes().data(), dense_.strides().data(), dtype_);
-  backend::prepare_output(tensor.mutable_data_ptr(), dense_.numel(), element_size(dtype_), *this);
+  backend::prepare_output(tensor.mutable_data_ptr(), dense_.numel() * element_size(dtype_));
   return tensor;
 }
 
@@ -145,7 +145,7 @@ void* Call::stream() const { return backend::current_stream(device_.index); }
 int Call::threads() const { return static_cast<int>(torch::stable::get_num_threads()); }
 
 MemoryAccess Call::memory_access() const {
-  return backend::memory_access(dense_.numel(), element_size(dtype_), threads());
+  return backend::memory_access(dense_.numel() * element_size(dtype_), threads());
 }
 
 void Call::parallel_for(int64_t count, int64_t grain, Task task, void* closure) const {

@@ -1,9 +1,14 @@
+import hashlib
+import itertools
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from kernel_cases import LAYOUTS, ops
 
 import torch_lrn_bn
-from torch_lrn_bn import _memory_access
 
 
 @pytest.fixture(params=torch_lrn_bn.instruction_sets())
@@ -59,20 +64,24 @@ def test_the_bits_do_not_depend_on_the_thread_count(instruction_set, layout, sha
         assert all(map(torch.equal, everything(x, dy), expected))
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-@pytest.mark.parametrize("shape", [(9, 24, 33, 35), (41, 96, 40, 42)])  # the second is over 12 MiB
-def test_the_bits_do_not_depend_on_how_memory_is_reached(instruction_set, layout, dtype, shape):
-    x, dy = (LAYOUTS[layout](torch.randn(shape).to(dtype)) for _ in range(2))
-    ones = torch.ones(shape[1])
-
-    def results():
-        in_eval = ops.fused_batch_norm_grad(dy, x, None, ones, ones, 1e-4, 1, False, None, 1)
-        return *everything(x, dy), *in_eval
-
+def digest_of_large_calls():
+    digest, dtypes = hashlib.sha256(), (torch.float32, torch.bfloat16, torch.float64)
+    torch.manual_seed(0)
     torch.set_num_threads(2)
-    expected = results()
-    for way in _memory_access.WAYS:
-        with _memory_access.forced(way):
-            assert _memory_access.current(torch.float32) == way
-            assert all(map(torch.equal, results(), expected))
+    for lay_out, dtype in itertools.product(LAYOUTS.values(), dtypes):
+        x, dy = (lay_out(torch.randn(15, 96, 40, 42).to(dtype)) for _ in range(2))  # over 4 MiB
+        for result in everything(x, dy):
+            digest.update(result.flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
+
+
+def test_the_bits_do_not_depend_on_how_memory_is_reached():
+    def digest(setting):
+        changes = {"TORCH_LRN_BN_PREFETCH": setting, "PYTHONPATH": os.pathsep.join(sys.path)}
+        return subprocess.check_output([sys.executable, __file__], env=os.environ | changes)
+
+    assert digest("") == digest("0") == digest("1") != b""
+
+
+if __name__ == "__main__":
+    print(digest_of_large_calls())

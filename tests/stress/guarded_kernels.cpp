@@ -251,7 +251,7 @@ int main(int count, char** arguments) {
                         pick<int64_t>({1, 1, 1, 2, 9, 16, 31, 49, 401, 2500})};
     if (extent.size() > 100000) continue;
     const auto dtype = static_cast<DType>(done++ % 4);
-    context.access = {pick({2, 4}), pick({false, true}), pick({false, true})};
+    context.access = {pick({false, true}), pick({false, true})};
     check_lrn(kernels, extent, dtype);
     check_batch_norm(kernels, extent, dtype);
     cases.push_back({extent, dtype, context.access});

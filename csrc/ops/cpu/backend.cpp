@@ -1,12 +1,11 @@
 // The CPU side of the ops. Python loads the kernel library for this processor and hands it over.
 #include "ops/backend.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <stdexcept>
 #include <string_view>
-
-#include "ops/cpu/memory_access.h"
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -17,21 +16,11 @@ namespace {
 
 std::atomic<const Kernels*> active_kernels{nullptr};
 
-// A large output comes fresh from the OS, and faulting it in 4 KiB at a time costs more than the
-// kernel that fills it.
-void ask_for_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  static const bool enabled = [] {
-    const char* setting = std::getenv("TORCH_LRN_BN_HUGE_PAGES");
-    return setting == nullptr || std::string_view(setting) != "0";
-  }();
-  if (!enabled || bytes < 2 * kHugePage) return;
-  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
-  const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
-  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only advice: may fail
-#endif
+constexpr size_t kMiB = 1 << 20;
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
 }
 
 }  // namespace
@@ -44,9 +33,25 @@ const Kernels& kernels() {
 
 void* current_stream(int32_t) { return nullptr; }
 
-void prepare_output(void* data, size_t elements, size_t element_bytes, Context& context) {
-  ask_for_huge_pages(data, elements * element_bytes);
-  choose_memory_access(data, elements, element_bytes, context);
+MemoryAccess memory_access(size_t bytes, int threads) {
+  static const bool prefetches = variable("TORCH_LRN_BN_PREFETCH") != "0";
+  static const bool may_bypass = variable("TORCH_LRN_BN_PREFETCH") != "1";
+  // A smaller output would stay in the cores' own caches, where the next op wants it.
+  return {prefetches, may_bypass && bytes >= std::max(4, 2 * threads) * kMiB};
+}
+
+// A large output comes fresh from the OS, and faulting it in 4 KiB at a time costs more than the
+// kernel that fills it.
+void prepare_output([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 * kMiB;
+  static const bool enabled = variable("TORCH_LRN_BN_HUGE_PAGES") != "0";
+  if (!enabled || bytes < 2 * kHugePage) return;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t end = (address + bytes) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // only advice: may fail
+#endif
 }
 
 }  // namespace lrn_bn::backend

@@ -13,8 +13,8 @@ void* current_stream(int32_t device_index) {
   return stream;
 }
 
-MemoryAccess memory_access(size_t, size_t, int) { return {}; }
+MemoryAccess memory_access(size_t, int) { return {}; }
 
-void prepare_output(void*, size_t, size_t, Context&) {}
+void prepare_output(void*, size_t) {}
 
 }  // namespace lrn_bn::backend
