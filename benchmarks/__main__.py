@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import torch_lrn_bn
-from torch_lrn_bn._machine import processor
+from torch_lrn_bn._compare.machine import processor
 
 from .cpu import phases, report, suites
 from .cpu.onednn_peer import OneDnnPeer

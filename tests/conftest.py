@@ -4,7 +4,7 @@ import pytest
 import torch
 from emulation import emulator
 
-from torch_lrn_bn import _library
+from torch_lrn_bn._native import cpu
 
 # For build_support. Last, so that an installed package is still the one under test.
 sys.path.append(str(emulator.ROOT))
@@ -12,7 +12,7 @@ sys.path.append(str(emulator.ROOT))
 
 def _backends():
     """Each set of kernels that this machine can run. `-m` selects the CUDA ones by these marks."""
-    yield from _library.instruction_sets()
+    yield from cpu.instruction_sets()
     yield pytest.param("emulation", marks=pytest.mark.emulation)
     if torch.cuda.is_available():
         yield pytest.param("cuda", marks=pytest.mark.cuda)
@@ -35,10 +35,10 @@ def device(request):
         with emulator.emulate():
             yield "cpu"
     else:
-        default = _library.get_instruction_set()
-        _library.set_instruction_set(request.param)
+        default = cpu.get_instruction_set()
+        cpu.set_instruction_set(request.param)
         yield "cpu"
-        _library.set_instruction_set(default)
+        cpu.set_instruction_set(default)
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,7 @@ The functions here follow TensorFlow's ops and default to NHWC. The layers in `t
 in PyTorch models and default to NCHW.
 """
 
-from . import _cuda_library, nn  # noqa: F401  (the first sets up kernels)
-from ._backend_report import backend_report
+from . import _native, nn  # noqa: F401  (first, as it refuses a torch that is too old)
 from ._compare import Comparison, ComparisonRow, compare
 from ._convert import conversion_report, convert, revert
 from ._convert.synchronize import convert_sync_batchnorm
@@ -20,14 +19,15 @@ from ._functional import (
     relu,
     relu_grad,
 )
-from ._library import get_instruction_set, instruction_sets, set_instruction_set
+from ._graph.backend_report import backend_report
+from ._graph.report import ConversionReport, LayerReport
 from ._memory import SavedMemory, SaveMemoryHook, save_memory
+from ._native.cpu import get_instruction_set, instruction_sets, set_instruction_set
 from ._ops import decompositions
 from ._ops.batch_norm import FusedBatchNormFunction
 from ._ops.group_norm import FusedGroupNormFunction
 from ._ops.lrn import LRNFunction
 from ._ops.relu import ReluFunction
-from ._report import ConversionReport, LayerReport
 from ._version import __version__ as __version__
 from .nn._handled import Handler, register_handler
 

@@ -4,7 +4,7 @@ import argparse
 import os
 
 from ._compare import command
-from ._machine import describe_machine
+from ._compare.machine import describe_machine
 
 
 def _main() -> None:

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ._activations import DEFAULT_SLOPE, activation_code
-from ._arguments import (
+from ._ops.activations import DEFAULT_SLOPE, activation_code
+from ._ops.arguments import (
     channel_dim_of,
     check_slope_is_used,
     promote_under_autocast,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import torch_lrn_bn
-from torch_lrn_bn._activations import activation_code
+from torch_lrn_bn._ops.activations import activation_code
 
 from .timing import Step
 

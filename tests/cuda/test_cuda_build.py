@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from build_support import cuda_toolkit
-from torch_lrn_bn import _compat, _cuda_library
+from torch_lrn_bn import _compat
+from torch_lrn_bn._native import cuda
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA is built on Linux only")
 
@@ -97,7 +98,7 @@ def test_every_op_with_a_cpu_kernel_has_a_cuda_kernel_or_a_stand_in():
     assert ops_with("CUDA") == ops_with("CPU") == set(_compat.native_op_names())
 
 
-@pytest.mark.skipif(_cuda_library.cuda_status().startswith("available"), reason="has CUDA kernels")
+@pytest.mark.skipif(cuda.cuda_status().startswith("available"), reason="has CUDA kernels")
 def test_a_call_on_cuda_without_the_kernels_says_how_to_rebuild():
     cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     with pytest.raises(RuntimeError, match=r"has no CUDA kernels: .*REQUIRE_CUDA=1 pip install"):
@@ -107,8 +108,8 @@ def test_a_call_on_cuda_without_the_kernels_says_how_to_rebuild():
 def test_a_missing_or_broken_library_is_explained(monkeypatch, tmp_path):
     library = tmp_path / "_ops_cuda.abi3.so"
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    monkeypatch.setattr(_cuda_library, "_LIBRARY", library)
+    monkeypatch.setattr(cuda, "_LIBRARY", library)
     (tmp_path / "_cuda_build.txt").write_text("nvcc is not on PATH\n")
-    assert _cuda_library._load() == "this copy was built without them (nvcc is not on PATH)"
+    assert cuda._load() == "this copy was built without them (nvcc is not on PATH)"
     library.write_text("not a library")
-    assert _cuda_library._load().startswith(f"they failed to load ({library}")
+    assert cuda._load().startswith(f"they failed to load ({library}")

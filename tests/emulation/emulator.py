@@ -18,7 +18,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from torch_lrn_bn import _library
+from torch_lrn_bn._native import cpu
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -111,7 +111,7 @@ def sanitizer_environment():
     ]
     return os.environ | {
         "LD_PRELOAD": " ".join(libraries),
-        "PYTHONPATH": os.pathsep.join([str(HERE.parent), str(Path(_library.__file__).parents[1])]),
+        "PYTHONPATH": os.pathsep.join([str(HERE.parent), str(Path(cpu.__file__).parents[2])]),
         # New memory is filled with NaN, which shows up scratch or outputs that nothing wrote.
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:allocator_may_return_null=1:"
         "malloc_fill_byte=255:max_malloc_fill_size=100000000",
@@ -125,9 +125,9 @@ def emulate(order="shuffled", path=None, multiprocessors=132):
     library = ctypes.CDLL(str(path or build(variant)))
     library.emulation_set_order(ORDERS.index(order))
     library.emulation_set_device(multiprocessors, False)
-    before = _library.get_instruction_set()
-    _library.use_cpu_kernels(library, "emulation")
+    before = cpu.get_instruction_set()
+    cpu.use_cpu_kernels(library, "emulation")
     try:
         yield library
     finally:
-        _library.set_instruction_set(before)
+        cpu.set_instruction_set(before)

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from torch_lrn_bn import _library
+from torch_lrn_bn._native import cpu
 
-OPS = _library.library_path("_ops_cpu")
+OPS = cpu.library_path("_ops_cpu")
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def package(tmp_path):
 
 def load_error(package):
     with pytest.raises(ImportError) as raised:
-        runpy.run_path(str(package / "_library.py"))
+        runpy.run_path(str(package / "cpu.py"))
     return str(raised.value)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from torch_lrn_bn import _library
+from torch_lrn_bn._native import cpu
 
 HERE = Path(__file__).parent
 
@@ -18,8 +18,8 @@ def checker(tmp_path_factory):
     return program
 
 
-@pytest.mark.parametrize("instruction_set", _library.instruction_sets())
+@pytest.mark.parametrize("instruction_set", cpu.instruction_sets())
 def test_kernels_stay_inside_their_tensors(checker, instruction_set):
-    library = _library.library_path(f"_kernels_{instruction_set}")
+    library = cpu.library_path(f"_kernels_{instruction_set}")
     result = subprocess.run([checker, library], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, "300 cases passed\n")

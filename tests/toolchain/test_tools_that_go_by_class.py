@@ -17,7 +17,7 @@ from torch.optim import swa_utils
 from torch.testing import assert_close
 
 import torch_lrn_bn as tlb
-from torch_lrn_bn._after_import import after_import
+from torch_lrn_bn._convert.after_import import after_import
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 KERAS = ({"momentum": 0.99, "epsilon": 1e-3}, [[1.0] * CHANNELS] * 4)

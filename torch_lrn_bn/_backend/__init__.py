@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from torch import fx
 
 from .. import _compat
-from .._backend_report import Finding, is_whole_model, record
+from .._graph.backend_report import Finding, is_whole_model, record
 from .._memory.tally import Notice
 from .._ops.dispatch import ops
 from .checkpoints import checkpoints_in, eager_checkpoint
+from .fuse import Rewriter
+from .memory import always_saving, take_out_marks, with_cheap_recipes
 from .overlap import Graph
-from .rewriting import Rewriter
-from .saving import always_saving, take_out_marks, with_cheap_recipes
 
 # The graphs of one compiled model are given the same options. An entry keeps its key in use.
 _notices: dict[int, tuple[object, Notice]] = {}

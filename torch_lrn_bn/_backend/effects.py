@@ -7,10 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from .._calls import DROPOUTS, FRESH, VIEWS, name_of_call, names
 from .._compat import is_plain_fake
+from .._graph.calls import DROPOUTS, FRESH, VIEWS, name_of_call, names
+from .._graph.chains import IN_PLACE_OPERATORS, METADATA, is_torchs, writes_in_place
 from .._ops.dispatch import ops
-from .._patterns import IN_PLACE_OPERATORS, METADATA, is_torchs, writes_in_place
 from .values import value_of
 
 

@@ -6,10 +6,10 @@ stock's backward reads, so a fused norm must read the same tensors there.
 
 from torch import fx
 
-from .._calls import REVEALING, name_of_call
-from .._patterns import is_torchs
+from .._graph.calls import REVEALING, name_of_call
+from .._graph.chains import is_torchs
 from .effects import Effect, effect_of
-from .norms import state_of
+from .recognise import state_of
 
 
 def _sources(node: fx.Node) -> list[fx.Node]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._machine import describe_machine
+from .machine import describe_machine
 from .result import Comparison, ComparisonRow
 from .routes import ROUTES, as_stock
 from .steps import Task

@@ -10,7 +10,7 @@ from torch import fx, nn
 
 from .. import _compat
 from .._convert import convert, revert
-from .._kinds import DROP_INS
+from .._graph.kinds import DROP_INS
 from ..nn import LRN
 from ..nn._fused import FusedLayer
 from .values import copied_model

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._generators import seed_generators
-from .._machine import processor
+from .._convert.global_generators import seed_generators
 from .bystanders import Bystanders
+from .machine import processor
 from .values import copied, tensors_in
 
 FORWARD = "torch_lrn_bn.compare: forward"  # its name in a profile

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._backend_report import unreported
-from .._generators import keeping_generators
+from .._convert.global_generators import keeping_generators
+from .._graph.backend_report import unreported
 from .._memory.block import saving_block
 from .._memory.tally import Notice
 from .accuracy import error_of, in_float64, in_own_dtype

@@ -10,7 +10,7 @@ from torch import fx, nn
 from torch.fx.proxy import TraceError
 
 from .._compat import children_of
-from .._patterns import Chain, find_chain, is_torchs, nodes_between, writes_in_place
+from .._graph.chains import Chain, find_chain, is_torchs, nodes_between, writes_in_place
 from .shared_state import WouldDisturb
 from .sites import Site, kind
 from .stand_in import quiet_and_alone

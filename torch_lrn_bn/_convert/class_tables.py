@@ -10,9 +10,9 @@ import torch
 from torch.ao.quantization.quantization_mappings import DEFAULT_STATIC_QUANT_MODULE_MAPPINGS
 
 from .. import _compat, nn
-from .._after_import import after_import
-from .._kinds import DROP_INS
+from .._graph.kinds import DROP_INS
 from . import layers
+from .after_import import after_import
 
 _OURS: dict[type, type] = DROP_INS | {torch.nn.ReLU: nn.ReLU}
 

@@ -13,7 +13,7 @@ from types import CodeType, FrameType
 
 import torch
 
-from .._generators import keeping_generators, seed_generators
+from .global_generators import keeping_generators, seed_generators
 
 _DRAWS = re.compile(
     r"rand(n|int|perm|range|om|bytes)?(_like|_)?|getrandbits|(manual_)?seed|r?sample(_n)?|shuffle|choices?"

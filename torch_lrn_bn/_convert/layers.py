@@ -12,12 +12,12 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
 from .. import _compat, nn
-from .._distributed._torch_exceptions import allow_on_cpu, guard_against_converters
-from .._kinds import DROP_INS, has_kernel, no_kernel_for
+from .._graph.kinds import DROP_INS, has_kernel, no_kernel_for
 from ..nn._batch_norm_base import BatchNormBase
 from ..nn._fused import FusedLayer
 from ..nn._handled import Handled, handled_class
 from ..nn._norm import NormLayer
+from ..nn._torch_exceptions import allow_on_cpu, guard_against_converters
 from . import stock_graphs
 from .tracing import is_builtin
 

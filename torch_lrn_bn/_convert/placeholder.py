@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import _compat, _memory
-from .._arguments import is_autocast
+from .._graph.chains import METADATA, PRELU, Step, classify, slopes_of
+from .._ops.arguments import is_autocast
 from .._ops.norm.call import finish
 from .._ops.norm.kind import NormCall
 from .._ops.norm.model_tail import tail_of, takes_slopes, with_tail
-from .._patterns import METADATA, PRELU, Step, classify, slopes_of
 
 _METADATA_READERS = {
     reader if callable(reader) else reader.__get__

@@ -2,8 +2,11 @@
 
 from torch import nn
 
-from .._kinds import is_normalization
-from .._report import ConversionReport, LayerReport  # earlier pickles of reports name them here
+from .._graph.kinds import is_normalization
+from .._graph.report import (  # earlier pickles of reports name them here
+    ConversionReport,
+    LayerReport,
+)
 from ..nn._handled import Handled
 from ..nn._norm import NormLayer
 from . import layers

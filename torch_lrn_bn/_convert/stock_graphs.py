@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from .._activations import ACTIVATIONS, activation_code
-from .._arguments import channel_dim_of
+from .._ops.activations import ACTIVATIONS, activation_code
+from .._ops.arguments import channel_dim_of
 
 
 def is_channels_last(layer: Any) -> bool:

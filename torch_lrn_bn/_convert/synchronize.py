@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 
-from .._kinds import is_batch_norm
+from .._graph.kinds import is_batch_norm
 from ..nn import SyncBatchNorm
 from ..nn._batch_norm_base import BatchNormBase
 from ..nn._handled import handled_class

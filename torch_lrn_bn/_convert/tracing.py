@@ -17,7 +17,7 @@ from torch import Tensor, fx, nn
 from torch.fx.proxy import Attribute, GraphAppendingTracer, TraceError
 
 from .. import _compat
-from .._patterns import IN_PLACE_OPERATORS, step_of
+from .._graph.chains import IN_PLACE_OPERATORS, step_of
 from ..nn._norm import NormLayer
 from .branches import Branch, Read, is_users, watch
 from .placeholder import autograd_state

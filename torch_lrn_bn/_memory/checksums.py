@@ -5,7 +5,7 @@ import weakref
 import torch
 from torch import Tensor
 
-from .. import _compat, _library  # noqa: F401  (the second defines the op)
+from .. import _compat, _native  # noqa: F401  (the second defines the op)
 
 _BYTES_IN_PART, _MOST_PARTS = 64 << 10, 512  # as in csrc/ops/checksum.cpp
 _CHANGED = (

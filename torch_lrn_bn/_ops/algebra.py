@@ -6,7 +6,7 @@ Those are written in differentiable torch operations, so they can be differentia
 import torch
 from torch import Tensor
 
-from .._arguments import statistics_dtype
+from .arguments import statistics_dtype
 
 
 def widen(tensor: Tensor) -> Tensor:

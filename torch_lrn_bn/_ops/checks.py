@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._activations import ACTIVATIONS, LEAKY_RELU
 from .._compat import check
+from .activations import ACTIVATIONS, LEAKY_RELU
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _INTEGERS = (

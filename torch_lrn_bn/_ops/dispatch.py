@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .. import _library  # noqa: F401  (defines the ops)
+from .. import _native  # noqa: F401  (defines the ops)
 from .._compat import OpOverload, below_autograd, is_watched, schema_defaults, without_frame
 
 ops = torch.ops.torch_lrn_bn

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._activations import ACTIVATIONS
 from .._compat import OpOverload, current_decompositions, is_exporting_to_onnx
+from .activations import ACTIVATIONS
 from .dispatch import call_native, registry, with_defaults
 
 _FORMS: dict[OpOverload, Callable[..., Any]] = {}

@@ -9,17 +9,17 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
-from .._activations import DEFAULT_SLOPE
 from .._compat import BatchNorm as TorchsBase
 from .._compat import is_exporting_to_onnx, record_running_module_as
-from .._distributed._torch_exceptions import guard_against_converters
-from .._layouts import laid_out_as_by_torch
+from .._ops.activations import DEFAULT_SLOPE
 from .._ops.standard import cast
 from ._batch_norm_base import BatchNormBase, is_leaving_training
 from ._fused import FusedLayer, check_options
 from ._fx import record_as_leaf, trace_in_either_mode
 from ._keras import layer_from_keras
+from ._layouts import laid_out_as_by_torch
 from ._namesake import Namesake
+from ._torch_exceptions import guard_against_converters
 
 
 class FusedBatchNorm(FusedLayer, BatchNormBase):

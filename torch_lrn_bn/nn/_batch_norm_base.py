@@ -9,10 +9,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _compat
-from .._arguments import channel_dim_of, promote_under_autocast
 from .._compat import buffers_of, is_watched, parameters_of
-from .._distributed._torch_exceptions import guard_against_converters
-from .._layouts import has_torchs_layout
+from .._ops.arguments import channel_dim_of, promote_under_autocast
 from .._ops.batch_norm import BatchNorm
 from .._ops.batch_norm.sync import Peers
 from .._ops.dispatch import is_plain_eager
@@ -22,7 +20,9 @@ from .._ops.norm.reruns import counts_batch
 from .._ops.norm.running_stats import UNTRACKED, Tracking
 from .._ops.norm.tail import NO_TAIL, Tail
 from ._fx import refuse_scripting
+from ._layouts import has_torchs_layout
 from ._norm import NormLayer, check_channels
+from ._torch_exceptions import guard_against_converters
 
 _Self = TypeVar("_Self", bound="BatchNormBase")
 _STATISTICS = ("running_mean", "running_var")

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._activations import DEFAULT_SLOPE, activation_code
-from .._arguments import channel_dim_of, check_slope_is_used, slope_arguments
+from .._ops.activations import DEFAULT_SLOPE, activation_code
+from .._ops.arguments import channel_dim_of, check_slope_is_used, slope_arguments
 from .._ops.norm.tail import Tail, own_tail
 from ._norm import NormLayer
 

@@ -6,8 +6,8 @@ import torch
 from torch.fx import Proxy
 from torch.fx.proxy import TraceError
 
-from .._arguments import channel_dim_of
 from .._compat import has_forward_hooks
+from .._ops.arguments import channel_dim_of
 from .._ops.dispatch import ops
 from .._ops.norm import running_stats
 from .._ops.norm.tail import Tail

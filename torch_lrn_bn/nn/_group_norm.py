@@ -13,10 +13,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from .. import _compat
-from .._activations import DEFAULT_SLOPE
-from .._arguments import channel_dim_of, promote_under_autocast
-from .._cuda_library import has_cuda_kernels
-from .._layouts import laid_out_as_by_group_norm, laid_out_as_by_instance_norm
+from .._native.cuda import has_cuda_kernels
+from .._ops.activations import DEFAULT_SLOPE
+from .._ops.arguments import channel_dim_of, promote_under_autocast
 from .._ops.batch_norm import BatchNorm
 from .._ops.group_norm import GroupNorm as _GroupNorm
 from .._ops.norm.call import run
@@ -25,6 +24,7 @@ from .._ops.norm.running_stats import UNTRACKED, Tracking
 from .._ops.norm.tail import NO_TAIL
 from ._fused import FusedLayer, check_options
 from ._fx import record_as_leaf, refuse_scripting
+from ._layouts import laid_out_as_by_group_norm, laid_out_as_by_instance_norm
 from ._namesake import Namesake
 from ._norm import NormLayer, check_channels
 

@@ -12,18 +12,18 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from .. import _compat
-from .._activations import NO_ACTIVATION
-from .._layouts import laid_out_as_by_torch, plainly_contiguous
+from .._graph.chains import Step, step_of_module
+from .._ops.activations import NO_ACTIVATION
 from .._ops.batch_norm import BatchNorm
 from .._ops.norm.kind import NormCall
 from .._ops.norm.model_tail import tail_of, with_tail
 from .._ops.norm.running_stats import Tracking
 from .._ops.norm.tail import NO_TAIL
-from .._patterns import Step, step_of_module
 from ._batch_norm import DropInBatchNorm
 from ._batch_norm_base import is_leaving_training
 from ._fx import record_as_leaf, refuse_scripting
 from ._group_norm import GroupNorm
+from ._layouts import laid_out_as_by_torch, plainly_contiguous
 from ._namesake import Namesake
 from ._norm import NormLayer
 from ._sync_batch_norm import SyncBatchNorm

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from .._arguments import channel_dim_of
-from .._layouts import plainly_contiguous
+from .._ops.arguments import channel_dim_of
 from .._ops.lrn import call_lrn, options_of_torchs
 from ._fx import record_as_leaf, refuse_scripting
+from ._layouts import plainly_contiguous
 from ._namesake import Namesake
 
 _TORCHS = Namesake(torch.nn.LocalResponseNorm, "local_response_norm")

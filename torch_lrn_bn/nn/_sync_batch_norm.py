@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._activations import DEFAULT_SLOPE
-from .._arguments import channel_dim_of
 from .._compat import BatchNorm as TorchsBase
-from .._distributed._group import GroupInTransit, peers_of
-from .._distributed._torch_exceptions import allow_on_cpu
+from .._ops.activations import DEFAULT_SLOPE
+from .._ops.arguments import channel_dim_of
 from .._ops.batch_norm.sync import Peers
 from ._batch_norm import DropInBatchNorm, FusedBatchNorm
 from ._namesake import Namesake
+from ._process_group import GroupInTransit, peers_of
+from ._torch_exceptions import allow_on_cpu
 
 _Model = TypeVar("_Model", bound=Module)
 

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..._activations import DEFAULT_SLOPE
+from ..activations import DEFAULT_SLOPE
 
 
 class Arguments(NamedTuple):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._activations import NO_ACTIVATION
-from ..._arguments import statistics_dtype
 from ..._compat import is_exporting, without_frame
+from ..activations import NO_ACTIVATION
+from ..arguments import statistics_dtype
 from ..dispatch import (
     call_below_autograd,
     call_native,

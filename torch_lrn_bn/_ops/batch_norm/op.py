@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._arguments import statistics_dtype
 from ..._compat import is_transformed
+from ..arguments import statistics_dtype
 from ..dispatch import call_below_autograd, ops, register_vmap
 from ..function import Gradients, OpFunction, kernel_of, needs_derivative, register
 from ..norm import functional

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._activations import ACTIVATIONS, NO_ACTIVATION
 from ..._compat import is_exporting_to_onnx
+from ..activations import ACTIVATIONS, NO_ACTIVATION
 from ..dispatch import ops
 from ..standard import (
     activated,

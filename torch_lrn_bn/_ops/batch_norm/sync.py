@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import _compat
-from ..._activations import NO_ACTIVATION
-from ..._arguments import statistics_dtype
+from ..activations import NO_ACTIVATION
+from ..arguments import statistics_dtype
 from ..dispatch import call_below_autograd, ops
 from ..function import Gradients, register_without_derivative
 from ..norm import running_stats

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._arguments import statistics_dtype
+from ..arguments import statistics_dtype
 from ..checks import Checks
 from ..dispatch import ops, register_fake
 from .arguments import Arguments, GradArguments

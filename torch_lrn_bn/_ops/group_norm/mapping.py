@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._arguments import statistics_dtype
 from ..._compat import OpOverload
+from ..arguments import statistics_dtype
 from ..dispatch import example_channel_dim
 
 _PARAMETERS = ("scale", "offset", "negative_slopes", "forward_scale")

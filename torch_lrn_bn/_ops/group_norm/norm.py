@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._arguments import statistics_dtype
+from ..arguments import statistics_dtype
 from ..dispatch import call_below_autograd, call_native, ops, register_vmap
 from ..function import backward_is_differentiated
 from ..norm import running_stats

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._activations import DEFAULT_SLOPE
+from ..activations import DEFAULT_SLOPE
 from ..dispatch import call_below_autograd, ops, register_vmap
 from ..function import Gradients, OpFunction, register
 from ..norm import functional

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._activations import ACTIVATIONS
+from ..activations import ACTIVATIONS
 from ..dispatch import ops
 from ..standard import (
     activated,

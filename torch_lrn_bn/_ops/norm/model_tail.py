@@ -6,8 +6,8 @@ A model may overwrite whatever its ops did not keep for backward, so backward ge
 import torch
 from torch import Tensor
 
-from ..._activations import LEAKY_RELU, RELU
-from ..._patterns import Step
+from ..._graph.chains import Step
+from ..activations import LEAKY_RELU, RELU
 from .call import needs_gradient
 from .kind import NormCall
 from .tail import IF_THAT_FREES_MEMORY, NEVER, Tail, backward_keeps

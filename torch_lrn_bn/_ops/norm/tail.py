@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..._activations import DEFAULT_SLOPE, MASKS, NO_ACTIVATION
+from ..activations import DEFAULT_SLOPE, MASKS, NO_ACTIVATION
 
 # Whether backward reads the activation's derivative from the output, which the model must then
 # not overwrite. They are plain numbers, which a graph can hold.

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._activations import ACTIVATIONS, LEAKY_RELU, NO_ACTIVATION
-from ..._arguments import statistics_dtype
 from ..._compat import is_transformed
+from ..activations import ACTIVATIONS, LEAKY_RELU, NO_ACTIVATION
 from ..algebra import channels_last, restore, widen
+from ..arguments import statistics_dtype
 from .kind import Norm, Saved
 from .tail import Tail
 

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
-from ._activations import ACTIVATIONS, DEFAULT_SLOPE, LEAKY_RELU, NO_ACTIVATION, Spelling
+from .._ops.activations import ACTIVATIONS, DEFAULT_SLOPE, LEAKY_RELU, NO_ACTIVATION, Spelling
 
 NO_ACTIVATION_FOLLOWS = "no ReLU or other activation follows"
 # A norm's output has these in common with its input.

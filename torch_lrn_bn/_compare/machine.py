@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from ._cuda_library import cuda_status
-from ._library import get_instruction_set, instruction_sets
-from ._version import __version__
+from .._native.cpu import get_instruction_set, instruction_sets
+from .._native.cuda import cuda_status
+from .._version import __version__
 
 
 def _gpus() -> str:
@@ -23,7 +23,7 @@ def _gpus() -> str:
 def describe_machine() -> str:
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
     facts = {
-        "torch_lrn_bn": f"{__version__} in {Path(__file__).parent}",
+        "torch_lrn_bn": f"{__version__} in {Path(__file__).parents[1]}",
         "torch": f"{torch.__version__} ({build})",
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "Instruction set": f"{get_instruction_set()} (can run {', '.join(instruction_sets())})",

@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from .._backend_report import NO_KERNEL_FOR_KIND
-from .._calls import name_of_call
-from .._cuda_library import has_cuda_kernels
-from .._kinds import BY_FUNCTION, Kind
+from .._graph.backend_report import NO_KERNEL_FOR_KIND
+from .._graph.calls import name_of_call
+from .._graph.chains import function_of, is_torchs, step_of
+from .._graph.kinds import BY_FUNCTION, Kind
+from .._native.cuda import has_cuda_kernels
 from .._ops.batch_norm import BatchNorm
 from .._ops.in_graph import from_plain_tuples, run_in_graph
 from .._ops.norm.kind import NormCall
 from .._ops.norm.tail import NO_TAIL
-from .._patterns import function_of, is_torchs, step_of
 from .values import are_equal, is_finite, tensor_of, value_of
 
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)

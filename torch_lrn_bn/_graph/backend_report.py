@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from torch import Tensor, fx, nn
 
-from . import _compat
-from ._kinds import has_kernel, is_normalization, no_kernel_for
-from ._report import ConversionReport, LayerReport
-from ._running import running_modules
+from .. import _compat
+from .kinds import has_kernel, is_normalization, no_kernel_for
+from .report import ConversionReport, LayerReport
+from .running import running_modules
 
 LEFT_TO_INDUCTOR = "Inductor can fold it into its neighbours"
 NO_KERNEL_FOR_KIND = "there is no kernel for its kind"

@@ -10,15 +10,19 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.parametrize import is_parametrized
 
-from . import _compat, nn
-from ._compat import holds_tensors
-from ._layouts import laid_out_as_by_group_norm, laid_out_as_by_instance_norm, laid_out_as_by_torch
-from ._ops.batch_norm import BatchNorm
-from ._ops.group_norm import GroupNorm
-from ._ops.norm.kind import Norm
-from ._ops.norm.running_stats import Tracking
-from .nn._handled import handled_class
-from .nn._norm import NormLayer
+from .. import _compat, nn
+from .._compat import holds_tensors
+from .._ops.batch_norm import BatchNorm
+from .._ops.group_norm import GroupNorm
+from .._ops.norm.kind import Norm
+from .._ops.norm.running_stats import Tracking
+from ..nn._handled import handled_class
+from ..nn._layouts import (
+    laid_out_as_by_group_norm,
+    laid_out_as_by_instance_norm,
+    laid_out_as_by_torch,
+)
+from ..nn._norm import NormLayer
 
 Arguments = Mapping[str, Any]
 

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from .._activations import ACTIVATIONS, NO_ACTIVATION
-from .._backend_report import LEFT_TO_INDUCTOR, Finding, origin_of
 from .._compat import checkpoint_context
-from .._layouts import has_torchs_layout, plainly_contiguous
+from .._graph.backend_report import LEFT_TO_INDUCTOR, Finding, origin_of
+from .._graph.chains import PRELU, Chain, find_chain, nodes_between, slopes_of
+from .._graph.report import LayerReport
+from .._ops.activations import ACTIVATIONS, NO_ACTIVATION
 from .._ops.dispatch import ops
 from .._ops.in_graph import as_plain_tuples, from_plain_tuples, run_in_graph
 from .._ops.lrn import call_lrn, options_of_torchs
@@ -20,11 +21,12 @@ from .._ops.norm.kind import NormCall
 from .._ops.norm.model_tail import keeps_its_output, tail_of, takes_slopes
 from .._ops.norm.running_stats import Tracking
 from .._ops.norm.tail import ALWAYS, IF_THAT_FREES_MEMORY, backward_keeps
-from .._patterns import PRELU, Chain, find_chain, nodes_between, slopes_of
-from .._report import LayerReport
+from ..nn._layouts import has_torchs_layout, plainly_contiguous
 from .accesses import Accesses
 from .exposure import exposed_values
-from .norms import (
+from .layout import is_only_cast_to, with_unseen_layout
+from .memory import IS_PROVED
+from .recognise import (
     Norm,
     counting_before,
     find_norm,
@@ -33,9 +35,7 @@ from .norms import (
     named_arguments,
     state_of,
 )
-from .saving import IS_PROVED
 from .steps import step_in_graph, symbolic_slope
-from .unseen import is_only_cast_to, with_unseen_layout
 from .values import (
     are_equal,
     fits_both_layouts,

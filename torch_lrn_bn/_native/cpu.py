@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-_DIRECTORY = Path(__file__).parent
+_DIRECTORY = Path(__file__).parents[1]
 _INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # best first
 _OLDEST_TORCH = (2, 10)
 _REINSTALL = "Rebuild it on this machine: in a checkout, run `pip install --no-cache-dir .`"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from ._activations import ACTIVATIONS, DEFAULT_SLOPE, LEAKY_RELU
+from .activations import ACTIVATIONS, DEFAULT_SLOPE, LEAKY_RELU
 
 _CHANNEL_DIMS = {"NHWC": -1, "NDHWC": -1, "NWC": -1, "NCHW": 1, "NCDHW": 1, "NCW": 1}
 

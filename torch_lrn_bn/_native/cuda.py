@@ -5,8 +5,8 @@ from typing import NoReturn
 
 import torch
 
-from ._compat import native_op_names
-from ._library import library_path
+from .._compat import native_op_names
+from .cpu import library_path
 
 _LIBRARY = library_path("_ops_cuda")
 _REBUILD = (

@@ -7,13 +7,13 @@ from typing import Any
 from torch import Tensor, fx
 
 from .. import _compat
-from .._calls import VIEWS, name_of_call, names
+from .._graph.calls import VIEWS, name_of_call, names
+from .._graph.chains import function_of
 from .._memory.block import IN_A_TRANSFORM, IN_GRAPH, Block, is_saving, open_blocks
 from .._memory.hooks import set_dead_end, set_proved
 from .._memory.in_dynamo import save_memory_here
 from .._memory.offers import CheapOp, Held
 from .._memory.tally import Notice
-from .._patterns import function_of
 from .accesses import Accesses
 from .effects import Effect, effect_of
 from .overlap import Graph

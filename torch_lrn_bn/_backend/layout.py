@@ -2,10 +2,10 @@
 
 from torch import fx
 
-from .._calls import name_of_call, names
-from .._kinds import BY_FUNCTION
+from .._graph.calls import name_of_call, names
+from .._graph.chains import function_of, reads_metadata, step_of
+from .._graph.kinds import BY_FUNCTION
 from .._ops.in_graph import run_in_graph
-from .._patterns import function_of, reads_metadata, step_of
 from .effects import Effect, effect_of
 from .values import fits_both_layouts, tensor_of
 

@@ -1,1 +1,0 @@
-"""What the synchronised layer needs from `torch.distributed`, besides its collectives."""

@@ -1,0 +1,1 @@
+"""What both routes know of graphs: the kinds of norm, what may follow one, and the reports."""
