@@ -33,6 +33,7 @@ def main() -> None:
     if rank == 0:  # In eval the layers communicate nothing, so one rank can do this alone.
         correct = accuracy(model, held_out)
         print(f"{title}  held-out accuracy {correct:.2%}  training time {seconds:.2f} s")
+    dist.barrier()  # A rank that exits while its last collective is being released may abort.
     dist.destroy_process_group()
 
 

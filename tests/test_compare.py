@@ -112,7 +112,7 @@ def test_covered_counts_elements_and_a_converted_model_is_held_against_its_origi
 
 
 def test_a_route_that_raises_and_a_model_that_refuses_float64(monkeypatch):
-    monkeypatch.setattr("torch_lrn_bn._compare.routes.convert", lambda model: 1 / 0)
+    monkeypatch.setattr("torch_lrn_bn._compare.routes.convert", lambda model, **_: 1 / 0)
     result = tlb.compare(
         Network(nn.Identity()), (images(),), loss=lambda y: y.view(-1) @ torch.ones(y.numel())
     )
@@ -161,7 +161,7 @@ def test_the_command(monkeypatch, capsys):
     options = ("--input", "2,8,9,9", "--eval", "--channels-last", "--autocast", "bfloat16")
     command(monkeypatch, "compare", f"{__name__}:Network", *options)
     table = capsys.readouterr().out
-    assert [line[:16] for line in table.splitlines()[:9]] == [
+    assert [line[:16] for line in table.splitlines()[:7]] == [
         line[:16] for line in head.splitlines()
     ]
     assert "Inference of Network on 2x8x9x9" in table and "failed" not in table

@@ -4,7 +4,7 @@ The functions here follow TensorFlow's ops and default to NHWC. The layers in `t
 in PyTorch models and default to NCHW.
 """
 
-from . import _native, nn  # noqa: F401  (first, as it refuses a torch that is too old)
+from . import _native, _stored, nn  # noqa: F401  (first, as it refuses a torch that is too old)
 from ._compare import Comparison, ComparisonRow, compare
 from ._convert import conversion_report, convert, revert
 from ._convert.synchronize import convert_sync_batchnorm
@@ -21,13 +21,14 @@ from ._functional import (
 )
 from ._graph.backend_report import backend_report
 from ._graph.report import ConversionReport, LayerReport
-from ._memory import SavedMemory, SaveMemoryHook, save_memory
+from ._memory.attached import SaveMemoryHook
+from ._memory.block import SavedMemory, save_memory
 from ._native.cpu import get_instruction_set, instruction_sets, set_instruction_set
-from ._ops import decompositions
-from ._ops.batch_norm import FusedBatchNormFunction
-from ._ops.group_norm import FusedGroupNormFunction
+from ._ops.batch_norm_ops import FusedBatchNormFunction
+from ._ops.group_norm_ops import FusedGroupNormFunction
 from ._ops.lrn import LRNFunction
 from ._ops.relu import ReluFunction
+from ._ops.standard import decompositions
 from ._version import __version__ as __version__
 from .nn._handled import Handler, register_handler
 
@@ -68,7 +69,7 @@ __all__ = [
 ]
 
 # Pickles record a class's module, and the private ones may be renamed.
-FusedBatchNormResult.__module__ = FusedBatchNormGradResult.__module__ = __name__
-ConversionReport.__module__ = LayerReport.__module__ = __name__
-Comparison.__module__ = ComparisonRow.__module__ = __name__
-SavedMemory.__module__ = SaveMemoryHook.__module__ = __name__
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__
+_stored.open_old_paths()

@@ -1,66 +1,39 @@
 """The private names of torch that the package uses, but for those of `compare`.
 
-A missing function or class fails the import with a message, unless only `convert`'s fusion or
-`save_memory` needs it: they then warn. A missing attribute of an object shows only when it is
-used. Subclasses of torch's layers also override documented private methods.
+Subclasses of torch's layers also override documented private methods.
 """
 
 import functools
-import pkgutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from operator import attrgetter
 from types import CodeType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.overrides import has_torch_function
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_FOR_FUSION: list[str] = []
-
-
-def _find(name: str) -> Any:
-    try:
-        return pkgutil.resolve_name(name)
-    except (AttributeError, ImportError):
-        return None
-
-
-def _required(name: str) -> Any:
-    if (found := _find(name)) is None:
-        raise ImportError(
-            f"torch_lrn_bn needs {name.replace(':', '.')}, which torch {torch.__version__} does "
-            "not have. Install a torch that docs/installing.md lists as tested."
-        )
-    return found
-
-
-def _for_fusion(name: str) -> Any:
-    _FOR_FUSION.append(name)
-    return _find(name)
-
-
-def missing_for_fusion() -> list[str]:
-    return [name.replace(":", ".") for name in _FOR_FUSION if _find(name) is None]
-
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 # Ops.
 
-OpOverload = Any
-check = _required("torch:_check")
-below_autograd = _required("torch._C:_AutoDispatchBelowAutograd")
+OpOverload: TypeAlias = torch._ops.OpOverload
+check = torch._check
+below_autograd = torch._C._AutoDispatchBelowAutograd
 # What an op's `__call__` goes on to. Dynamo cannot trace it.
-without_frame: Callable[[OpOverload], Callable[..., Any]] = attrgetter("_op")
+without_frame = attrgetter("_op")
 
 
-def schema_defaults(op: OpOverload) -> dict[str, Any]:
+def schema_defaults(op: OpOverload) -> dict[str, object]:
     """The op's argument names, in order, each with its default or None."""
     return {argument.name: argument.default_value for argument in op._schema.arguments}
 
@@ -73,27 +46,24 @@ def native_op_names() -> list[str]:
 
 # Autograd.
 
-_SingleLevelFunction = _required("torch.autograd.function:_SingleLevelFunction")
-allow_single_level = _required("torch._functorch.utils:enable_single_level_autograd_function")
-forward_grad_is_enabled = _required("torch._C:_is_fwd_grad_enabled")
-set_forward_grad_enabled = _required("torch.autograd.forward_ad:_set_fwd_grad_enabled")
-_transforms_are_active = _required("torch._C:_are_functorch_transforms_active")
-_graph_task_id = _required("torch._C:_current_graph_task_id")
-_keeps_graph = _required("torch._C._autograd:_get_current_graph_task_keep_graph")
-hooks_are_enabled = _required("torch._C._autograd:_saved_tensors_hooks_is_enabled")
-_TOP_HOOKS = "torch._C._autograd:_top_saved_tensors_default_hooks"
-_top_hooks = _for_fusion(_TOP_HOOKS)
+allow_single_level = enable_single_level_autograd_function
+forward_grad_is_enabled = torch._C._is_fwd_grad_enabled
+set_forward_grad_enabled = forward_ad._set_fwd_grad_enabled
+hooks_are_enabled = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+backward_pass_id = torch._C._current_graph_task_id
+_transforms_are_active = torch._C._are_functorch_transforms_active
+# The innermost pack and unpack hook, or None.
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 
 
-def single_level_apply(name: str, **steps: Callable[..., Any]) -> Callable[..., Any]:
+def single_level_apply(name: str, **steps: Callable[..., object]) -> Callable[..., object]:
     """The `apply` of a Function of `steps` that binds no signature and ignores `torch.func`."""
     steps["_compiled_autograd_key"] = torch.autograd.Function._compiled_autograd_key
     methods = {key: staticmethod(step) for key, step in steps.items()}
-    function: Any = type(name, (_SingleLevelFunction,), methods)
-    return function.apply
+    return type(name, (_SingleLevelFunction,), methods).apply  # type: ignore[attr-defined]
 
 
-def lean_apply(function: Any) -> Callable[..., Any]:
+def lean_apply(function: Any) -> Callable[..., Tensor]:
     """A Function's `apply`, without the Python that torch runs before its forward and backward."""
     function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply
@@ -105,16 +75,7 @@ def is_transformed() -> bool:
 
 
 def is_in_backward() -> bool:
-    return _graph_task_id() != -1
-
-
-def saved_tensor_hooks() -> Any:
-    """The innermost pack and unpack hook, or None. `...` if this torch does not tell."""
-    return ... if _top_hooks is None else _top_hooks(True)
-
-
-def backward_pass_id() -> int:
-    return _graph_task_id()
+    return backward_pass_id() != -1
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -128,13 +89,12 @@ def version_of(tensor: Tensor | None) -> int:
 
 def frees_the_graph() -> bool:
     """Whether a backward pass is running, and without retain_graph."""
-    return is_in_backward() and not _keeps_graph()
+    return is_in_backward() and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 # Tracers and compilers.
 
-is_jit_tracing = _find("torch._C:_is_tracing") or (lambda: False)  # gone with TorchScript
-_frame_callback = _for_fusion("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
+is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # gone in torch 2.16
 _DYNAMO_MISREADS_EXPORT = torch.__version__ < "2.13"  # as true under torch.compile too
 
 
@@ -162,7 +122,7 @@ def is_watched(tensors: tuple[object, ...]) -> bool:
 
 
 def is_between_compiled_graphs() -> bool:
-    return _frame_callback() is not None
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
 def never_a_compiled_frame(function: _Function) -> _Function:
@@ -170,7 +130,7 @@ def never_a_compiled_frame(function: _Function) -> _Function:
 
     Unlike `torch.compiler.disable`, this breaks no graph and does not load Dynamo.
     """
-    frames = _required("torch._C:_dynamo.eval_frame")
+    frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
@@ -224,7 +184,7 @@ def _make_fx() -> tuple[Any, Any]:
     return tracing, tracing and tracing.get_proxy_mode()
 
 
-def current_decompositions() -> Any:
+def current_decompositions() -> Mapping[OpOverload, Callable[..., object]]:
     """The table that the running `make_fx` was given."""
     tracing, mode = _make_fx()
     table = getattr(mode, "decomposition_table", None)
@@ -241,14 +201,14 @@ def record_running_module_as(cls: type) -> None:
 
 
 def is_plain_fake(value: object) -> bool:
-    return type(value) is _required("torch._subclasses:FakeTensor")
+    return type(value) is FakeTensor
 
 
-def is_checkpoint(node: Any) -> bool:
+def is_checkpoint(node: fx.Node) -> bool:
     return node.op == "call_function" and str(node.target) == "tag_activation_checkpoint"
 
 
-def checkpoint_context(body: Any) -> Any:
+def checkpoint_context(body: fx.GraphModule) -> object:
     return body.meta.get("_checkpoint_context_fn")
 
 
@@ -266,15 +226,16 @@ def forward_of(module: fx.GraphModule) -> Callable[..., object]:
 
 def let_inductor_choose_layouts(ops: list[OpOverload]) -> None:
     """Inductor holds an op to the traced layout only when it makes that op's fallback itself."""
-    if (make_fallback := _find("torch._inductor.lowering:make_fallback")) is not None:
-        for op in ops:
-            make_fallback(op, warn=False)
+    from torch._inductor.lowering import make_fallback
+
+    for op in ops:
+        make_fallback(op, warn=False)
 
 
 def compile_with_inductor(
     module: fx.GraphModule, inputs: Sequence[object], mode: str | None, options: object
 ) -> Callable[..., object]:
-    return _required("torch:_TorchCompileInductorWrapper")(mode, options, None)(module, inputs)
+    return torch._TorchCompileInductorWrapper(mode, options, None)(module, inputs)
 
 
 def all_gather_by_group_name(row: Tensor, ranks: int, group_name: str) -> Tensor:
@@ -285,15 +246,13 @@ def all_gather_by_group_name(row: Tensor, ranks: int, group_name: str) -> Tensor
 
 # Tensors.
 
-make_wrapper_tensor = _for_fusion("torch:Tensor._make_wrapper_subclass")
-_swap_contents = _for_fusion("torch._C:_swap_tensor_impl")
-_dispatch_keys = _required("torch._C:_dispatch_keys")
+make_wrapper_tensor = Tensor._make_wrapper_subclass
 
 
 @functools.cache
 def _plain_keys(device: torch.device) -> object:
     with torch.inference_mode(False):
-        return _dispatch_keys(torch.empty(0, device=device))
+        return torch._C._dispatch_keys(torch.empty(0, device=device))
 
 
 def tensors_on(storage: torch.UntypedStorage) -> int:
@@ -305,7 +264,7 @@ def is_only_its_memory(tensor: Tensor) -> bool:
     """Whether it is a strided view and no more: not sparse, nested, wrapped or negated."""
     if not (tensor.is_cpu or tensor.is_cuda):
         return False
-    return _dispatch_keys(tensor) == _plain_keys(tensor.device)
+    return torch._C._dispatch_keys(tensor) == _plain_keys(tensor.device)
 
 
 def has_no_ops_of_its_own(tensor: Tensor) -> bool:
@@ -316,9 +275,9 @@ def has_no_ops_of_its_own(tensor: Tensor) -> bool:
 def become(tensor: Tensor, other: Tensor) -> None:
     """Makes the object `tensor` into what `other` was. `other` must not be used again."""
     try:
-        _swap_contents(tensor, other)
+        torch._C._swap_tensor_impl(tensor, other)
     except RuntimeError:  # a profiler refers weakly to whatever an op has been given
-        _swap_contents(tensor, other := other.view_as(other))
+        torch._C._swap_tensor_impl(tensor, other := other.view_as(other))
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     tensor.__dict__, other.__dict__ = other.__dict__, {}
 
@@ -328,16 +287,13 @@ def become(tensor: Tensor, other: Tensor) -> None:
 BatchNorm = _BatchNorm
 InstanceNorm = _InstanceNorm
 NormBase = _NormBase
-_for_fusion("torch.nn:Module._compiled_call_impl.__class__")
 DDP_REFUSAL_OF_CPU = "_passing_sync_batchnorm_handle"
 
 
 # The module's own dictionaries, with repeats and Nones.
-children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
-parameters_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
-pre_hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_pre_hooks")
-hooks_of: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
-buffers_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+children_of = attrgetter("_modules")
+parameters_of = attrgetter("_parameters")
+buffers_of = attrgetter("_buffers")
 
 
 _OWN_HOOK = -0x4C524F  # fixed, as a counted id could meet another once it has been pickled
@@ -374,7 +330,7 @@ def has_global_hooks() -> bool:
     )
 
 
-def quantization_fusers() -> dict[tuple[type, ...], Any]:
+def quantization_fusers() -> dict[tuple[type, ...], Callable[..., object]]:
     """By the classes that `fuse_modules` folds together."""
     return torch.ao.quantization.fuser_method_mappings._DEFAULT_OP_LIST_TO_FUSER_METHOD
 
@@ -393,7 +349,7 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return children_of(module).get("_orig_mod", module)
 
 
-def intercept_calls(module: nn.Module, call: Callable[..., Any]) -> None:
+def intercept_calls(module: nn.Module, call: Callable[..., object]) -> None:
     """Makes this one module's `__call__` run `call`, and no hook."""
     vars(module)["_compiled_call_impl"] = call
 
@@ -410,11 +366,11 @@ def before_next_call(module: nn.Module, action: Callable[[], None]) -> None:
         intercept_calls(module, call)
 
 
-def remove_forward_hook(module: nn.Module, hooks: dict[int, Any], hook_id: int) -> object:
-    """From the module's hooks or pre-hooks. Returns it, if there was one."""
-    if hooks is module._forward_hooks:
-        module._forward_hooks_always_called.pop(hook_id, None)
-    return hooks.pop(hook_id, None)
-
-
-CAN_FUSE = not missing_for_fusion()
+def remove_forward_hooks(module: nn.Module, is_meant: Callable[[int, object], bool]) -> bool:
+    """Those before and after the forward, by id and hook. Returns whether there were any."""
+    tables = (module._forward_pre_hooks, module._forward_hooks)
+    found = [(hooks, key) for hooks in tables for key in hooks if is_meant(key, hooks[key])]
+    for hooks, key in found:
+        del hooks[key]
+        module._forward_hooks_always_called.pop(key, None)
+    return bool(found)

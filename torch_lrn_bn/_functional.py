@@ -12,9 +12,9 @@ from ._ops.arguments import (
     slope_arguments,
     widened_under_autocast,
 )
-from ._ops.batch_norm import call_fused_batch_norm
+from ._ops.batch_norm_ops import call_fused_batch_norm
 from ._ops.dispatch import ops
-from ._ops.group_norm import call_fused_group_norm
+from ._ops.group_norm_ops import call_fused_group_norm
 from ._ops.lrn import call_lrn
 from ._ops.relu import call_relu
 from ._ops.standard import call_op
@@ -127,7 +127,7 @@ def fused_batch_norm(
     check_slope_is_used(negative_slope, code)
     if side_input is not None:
         x, side_input = promote_under_autocast(x, side_input)
-    slope, slopes = slope_arguments(negative_slope, code, x)
+    slope, slopes = slope_arguments(negative_slope, x)
     tail = (code, slope, False, slopes)
     out = call_fused_batch_norm(x, scale, offset, mean, variance, *options, side_input, *tail)
     # Indexed, because an fx proxy cannot be iterated.
@@ -192,7 +192,7 @@ def fused_group_norm(
     if side_input is not None:
         x, side_input = promote_under_autocast(x, side_input)
     scale, offset = widened_under_autocast(scale, x), widened_under_autocast(offset, x)
-    tail = (side_input, code, *slope_arguments(negative_slope, code, x))
+    tail = (side_input, code, *slope_arguments(negative_slope, x))
     return call_fused_group_norm(x, num_groups, scale, offset, epsilon, dim, *tail)[0]
 
 

@@ -71,8 +71,14 @@ BAD_CALLS = {
 }
 
 
-@pytest.mark.parametrize("where", ["cpu", "meta"])
-@pytest.mark.parametrize("name", BAD_CALLS)
+BAD_NUMBERS = ("depth_radius", "epsilon", "activation")  # which only the kernels look at
+
+
+@pytest.mark.parametrize(
+    ("name", "where"),
+    [(name, "cpu") for name in BAD_CALLS]
+    + [(n, "meta") for n in BAD_CALLS if n not in BAD_NUMBERS],
+)
 def test_meta_tensors_are_refused_as_real_ones_are(name, where):
     with pytest.raises(RuntimeError, match=name):
         BAD_CALLS[name](torch.ones(2, 4, 3, device=where), torch.ones(3, device=where))

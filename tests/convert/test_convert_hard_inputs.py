@@ -455,14 +455,6 @@ def test_vmap_over_an_ensemble_and_over_an_inner_axis(training):
     torch.testing.assert_close(*results)
 
 
-def test_without_a_torch_internal_it_warns_and_runs_unfused(monkeypatch):
-    monkeypatch.delattr(torch._C, "_swap_tensor_impl")
-    with pytest.warns(UserWarning, match="_swap_tensor_impl, so convert.. fuses nothing"):
-        original, converted = pair(networks.resnet())
-    assert fused_calls(converted, batch()) == conversion_report(converted).fused == []
-    assert_same(original, converted)
-
-
 def test_bad_parameters_change_no_state_while_a_layer_would_wait():
     model = convert(nn.Sequential(norm(), nn.ReLU())).double()
     with pytest.raises(RuntimeError, match="dtype"):

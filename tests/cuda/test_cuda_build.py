@@ -100,9 +100,9 @@ def test_every_op_with_a_cpu_kernel_has_a_cuda_kernel_or_a_stand_in():
 
 @pytest.mark.skipif(cuda.cuda_status().startswith("available"), reason="has CUDA kernels")
 def test_a_call_on_cuda_without_the_kernels_says_how_to_rebuild():
-    cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     with pytest.raises(RuntimeError, match=r"has no CUDA kernels: .*REQUIRE_CUDA=1 pip install"):
-        torch.ops.torch_lrn_bn.relu.default.redispatch(cuda, torch.ones(1))
+        torch.ops.torch_lrn_bn.relu.default.redispatch(keys, torch.ones(1))
 
 
 def test_a_missing_or_broken_library_is_explained(monkeypatch, tmp_path):

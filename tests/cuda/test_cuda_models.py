@@ -10,7 +10,6 @@ from torch import nn
 
 import torch_lrn_bn as tlb
 from torch_lrn_bn import _backend
-from torch_lrn_bn._ops.batch_norm.sync import Peers
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ROUTES = {
@@ -112,7 +111,7 @@ def test_the_synchronised_phases_in_a_group_of_one(device, monkeypatch):
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     dist.init_process_group(transport, store=dist.HashStore(), rank=0, world_size=1)
     # Such a group would not be gathered from.
-    monkeypatch.setattr(tlb.nn.SyncBatchNorm, "_peers", lambda _: Peers(dist.group.WORLD, 1))
+    monkeypatch.setattr(tlb.nn.SyncBatchNorm, "_peers", lambda _: (dist.group.WORLD, 1))
     try:
         names = check_route(
             lambda model: tlb.convert_sync_batchnorm(ROUTES["convert"](model)),

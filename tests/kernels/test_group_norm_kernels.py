@@ -137,8 +137,13 @@ BAD_CALLS = {
 }
 
 
-@pytest.mark.parametrize("where", ["cpu", "meta"])
-@pytest.mark.parametrize("message", BAD_CALLS)
+BAD_NUMBERS = ("epsilon", "needs the activation leaky_relu")  # which only the kernels look at
+
+
+@pytest.mark.parametrize(
+    ("message", "where"),
+    [(m, "cpu") for m in BAD_CALLS] + [(m, "meta") for m in BAD_CALLS if m not in BAD_NUMBERS],
+)
 def test_bad_input_is_named(message, where):
     x, vector = torch.ones(2, 4, 6, device=where), torch.ones(6, device=where)
     with pytest.raises(RuntimeError, match=message):

@@ -130,7 +130,9 @@ def test_a_widened_call_keeps_only_16_bits_and_loses_nothing():
     from torch_lrn_bn._ops.norm.tail import Tail
 
     x, scale = torch.randn(2, 4, 9).half().requires_grad_(), torch.randn(4, requires_grad=True)
-    y = run(NormCall(x, scale, None, GroupNorm(1e-5, 1, groups=2, widens=True), Tail(activation=4)))
+    y = run(
+        NormCall(x, scale, None, GroupNorm(1e-5, 1, num_groups=2, widens=True), Tail(activation=4))
+    )
     assert [t.dtype for t in y.grad_fn.saved_tensors if t is not None and t.dim() == 3] == [x.dtype]
     expected = F.silu(F.group_norm(x.float(), 2, scale))
     torch.testing.assert_close(

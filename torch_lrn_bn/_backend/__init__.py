@@ -1,6 +1,7 @@
 """The `torch.compile` backends, which rewrite the graph that Dynamo has captured.
 
-Dynamo's guards vouch for the graph, so the model needs no change and no watching.
+Four passes go over a graph: recognise.py, layout.py, fuse.py and memory.py. Dynamo's guards vouch
+for the graph, so the model needs no change and no watching.
 """
 
 import copy
@@ -12,10 +13,13 @@ from .. import _compat
 from .._graph.backend_report import Finding, is_whole_model, record
 from .._memory.tally import Notice
 from .._ops.dispatch import ops
+from .accesses import Accesses
 from .checkpoints import checkpoints_in, eager_checkpoint
-from .fuse import Rewriter
+from .fuse import Fuser
+from .layout import with_unseen_layout
 from .memory import always_saving, take_out_marks, with_cheap_recipes
 from .overlap import Graph
+from .recognise import recognise
 
 # The graphs of one compiled model are given the same options. An entry keeps its key in use.
 _notices: dict[int, tuple[object, Notice]] = {}
@@ -35,12 +39,16 @@ class _Rewrite:
             twins[node].target = eager_checkpoint(body, inner.eager(), inner.only_read)
             if not for_inductor:
                 node.target = twins[node].target
-        rewriter = Rewriter(module, for_inductor, runs_again=is_body and not for_inductor)
+        norms = recognise(module.graph)
+        unseen_layouts = with_unseen_layout(module.graph)
+        self._accesses = accesses = Accesses(module.graph, norms)
         inputs = module.graph.find_nodes(op="placeholder")
-        self.only_read: list[bool] = [rewriter.accesses.is_only_read(node) for node in inputs]
-        self.findings += rewriter.run()
-        self._accesses = rewriter.accesses
-        self._apart = rewriter.accesses.assumed_apart()
+        self.only_read: list[bool] = [accesses.is_only_read(node) for node in inputs]
+        runs_again = is_body and not for_inductor
+        self.findings += Fuser(module, accesses, unseen_layouts, for_inductor, runs_again).fuse(
+            norms
+        )
+        self._apart = accesses.assumed_apart()
         module.recompile()
 
     def eager(self) -> Graph:

@@ -7,30 +7,32 @@ return its input where its fake does not.
 
 from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import accumulate
 
 from torch import fx
 
 from .effects import Effect, effect_of, keeps_modes
 from .overlap import Apart
+from .recognise import Found, FoundNorm
 from .values import is_strided, value_of
 
 _Memory = fx.Node | None
-# For a norm: the statistics that it moves. None for any other node.
-StateOf = Callable[[fx.Node], Sequence[object] | None]
 
 
 class Accesses:
     """Describes the graph as Dynamo gave it. Each list holds positions in it, in order."""
 
-    def __init__(self, graph: fx.Graph, state_of: StateOf) -> None:
+    def __init__(self, graph: fx.Graph, norms: Mapping[fx.Node, Found]) -> None:
         self._nodes = list(graph.nodes)
         self._inputs = graph.find_nodes(op="placeholder")
         self._position = {node: index for index, node in enumerate(self._nodes)}
         calls = [node for node in self._nodes if node.op.startswith("call_")]
-        states = {node: state for node in calls if (state := state_of(node)) is not None}
+        states = {
+            n: f.moved_state for n, f in norms.items() if isinstance(f, FoundNorm) and not f.product
+        }
         effects = {node: Effect.FRESH if node in states else effect_of(node) for node in calls}
+        self.effects = effects
         self._memory = _find_memories(self._inputs, effects)
         self._returned = self._memories(graph.output_node().all_input_nodes)
         self._enters_inference_mode = any("inference_mode" in node.name for node in calls)

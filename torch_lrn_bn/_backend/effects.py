@@ -8,8 +8,17 @@ import torch
 from torch import fx
 
 from .._compat import is_plain_fake
-from .._graph.calls import DROPOUTS, FRESH, VIEWS, name_of_call, names
-from .._graph.chains import IN_PLACE_OPERATORS, METADATA, is_torchs, writes_in_place
+from .._graph.calls import (
+    DROPOUTS,
+    FRESH,
+    IN_PLACE_OPERATORS,
+    METADATA,
+    VIEWS,
+    is_torchs,
+    name_of_call,
+    names,
+    writes_in_place,
+)
 from .._ops.dispatch import ops
 from .values import value_of
 

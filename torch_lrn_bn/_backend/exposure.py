@@ -4,19 +4,16 @@ That takes `.data`, NumPy, DLPack, a collective or code beyond the graph. Such a
 stock's backward reads, so a fused norm must read the same tensors there.
 """
 
+from collections.abc import Mapping
+
 from torch import fx
 
-from .._graph.calls import REVEALING, name_of_call
-from .._graph.chains import is_torchs
-from .effects import Effect, effect_of
-from .recognise import state_of
+from .._graph.calls import REVEALING, is_torchs, name_of_call
+from .effects import Effect
 
 
-def _sources(node: fx.Node) -> list[fx.Node]:
+def _sources(node: fx.Node, effect: Effect) -> list[fx.Node]:
     """The values whose memory it may return."""
-    if not node.op.startswith("call_") or state_of(node) is not None:
-        return []
-    effect = effect_of(node)
     if effect is Effect.UNKNOWN:
         return node.all_input_nodes
     return [] if effect is Effect.FRESH else node.all_input_nodes[:1]
@@ -27,8 +24,10 @@ def _reveals(node: fx.Node) -> bool:
     return not is_torchs(node) or name in REVEALING
 
 
-def exposed_values(graph: fx.Graph, with_outputs: bool) -> set[fx.Node]:
-    sources = {node: _sources(node) for node in graph.nodes}
+def exposed_values(
+    graph: fx.Graph, effects: Mapping[fx.Node, Effect], with_outputs: bool
+) -> set[fx.Node]:
+    sources = {node: _sources(node, effect) for node, effect in effects.items()}
     exposed = set(graph.output_node().all_input_nodes if with_outputs else ())
     for node in reversed(sources):
         if sources[node] and (node in exposed or _reveals(node)):

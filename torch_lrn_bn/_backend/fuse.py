@@ -1,6 +1,6 @@
-"""Replaces each norm [+ add] [+ activation] of one graph by one call."""
+"""The third pass: replaces each norm [+ add] [+ activation] of one graph by one call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -10,84 +10,80 @@ from torch import Tensor, fx
 
 from .._compat import checkpoint_context
 from .._graph.backend_report import LEFT_TO_INDUCTOR, Finding, origin_of
-from .._graph.chains import PRELU, Chain, find_chain, nodes_between, slopes_of
+from .._graph.chains import Chain, find_chain, nodes_between
 from .._graph.report import LayerReport
 from .._ops.activations import ACTIVATIONS, NO_ACTIVATION
-from .._ops.dispatch import ops
-from .._ops.in_graph import as_plain_tuples, from_plain_tuples, run_in_graph
 from .._ops.lrn import call_lrn, options_of_torchs
-from .._ops.norm.call import needs_gradient
+from .._ops.norm.call import as_plain_tuples, from_plain_tuples, needs_gradient, run_in_graph
 from .._ops.norm.kind import NormCall
-from .._ops.norm.model_tail import keeps_its_output, tail_of, takes_slopes
+from .._ops.norm.model_tail import keeps_its_output, kept_beyond_stock, tail_of, takes_slopes
 from .._ops.norm.running_stats import Tracking
-from .._ops.norm.tail import ALWAYS, IF_THAT_FREES_MEMORY, backward_keeps
+from .._ops.norm.steps import PRELU, slopes_of
+from .._ops.norm.tail import ALWAYS, IF_THAT_FREES_MEMORY
 from ..nn._layouts import has_torchs_layout, plainly_contiguous
 from .accesses import Accesses
 from .exposure import exposed_values
-from .layout import is_only_cast_to, with_unseen_layout
+from .layout import is_only_cast_to
 from .memory import IS_PROVED
-from .recognise import (
-    Norm,
-    counting_before,
-    find_norm,
-    missing_kernel,
-    moved_state,
-    named_arguments,
-    state_of,
-)
+from .recognise import ALREADY_OURS, Found, FoundNorm, counting_before
 from .steps import step_in_graph, symbolic_slope
 from .values import (
     are_equal,
     fits_both_layouts,
-    forget_reshaped_examples,
     have_one_layout,
-    is_finite,
     tensor_of,
     value_of,
 )
 
-_OWN_OPS = (ops.lrn.default, ops.fused_batch_norm.default, ops.fused_group_norm.default)
 _Outcome = tuple[bool, str | None, str | None]  # whether it runs on the kernels, fused, reason
 
 
-class Rewriter:
-    def __init__(self, module: fx.GraphModule, for_inductor: bool, runs_again: bool) -> None:
+class Fuser:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        accesses: Accesses,
+        unseen_layouts: set[fx.Node],
+        for_inductor: bool,
+        runs_again: bool,
+    ) -> None:
         """`runs_again` is for the body of a checkpoint that runs eagerly."""
-        self.graph, self.for_inductor, self.runs_again = module.graph, for_inductor, runs_again
+        self.graph, self.accesses, self.unseen_layouts = module.graph, accesses, unseen_layouts
+        self.for_inductor, self.runs_again = for_inductor, runs_again
         self.has_policy = runs_again and checkpoint_context(module) is not None
-        forget_reshaped_examples(self.graph)
-        self.accesses = Accesses(self.graph, state_of)
         # Inductor has no writes but those of its graph, and a checkpoint's body keeps nothing.
-        self.exposed = set() if for_inductor else exposed_values(self.graph, not runs_again)
-        self.unseen_layouts = with_unseen_layout(self.graph)
+        self.exposed = exposed_values(
+            self.graph, {} if for_inductor else accesses.effects, not (runs_again or for_inductor)
+        )
+        self._replacements: dict[fx.Node, fx.Node] = {}
 
-    def run(self) -> list[Finding]:
+    def fuse(self, norms: Mapping[fx.Node, Found]) -> list[Finding]:
         findings = []
-        for node in self.graph.nodes:
-            name, layer_class, layer_id = origin_of(node)
-            if not node.meta.get("rewritten") and (outcome := self._rewrite(node)):
-                findings.append(Finding(LayerReport(name, *outcome), layer_class, layer_id))
+        for node, found in norms.items():
+            if node not in self._replacements:
+                name, layer_class, layer_id = origin_of(node)
+                found = fx.map_arg(found, lambda old: self._replacements.get(old, old))  # type: ignore[type-var]
+                row = LayerReport(name, *self._rewrite(node, found))
+                findings.append(Finding(row, layer_class, layer_id))
         return findings
 
-    def _rewrite(self, node: fx.Node) -> _Outcome | None:
-        """None for a node that is no norm."""
-        if node.target is F.local_response_norm:
-            reason = self._replace_lrn(node)
-            return reason is None, None, reason
-        if node.target in _OWN_OPS:
-            return True, None, None
-        if isinstance(norm := find_norm(node), str):
-            return False, None, norm
-        return None if norm is None else self._replace_norm(node, norm)
+    def _rewrite(self, node: fx.Node, found: Found) -> _Outcome:
+        if isinstance(found, str):
+            return (True, None, None) if found == ALREADY_OURS else (False, None, found)
+        if isinstance(found, FoundNorm):
+            return self._replace_norm(node, found)
+        with self.graph.inserting_before(node):
+            x = self._input_like(found.x, value_of(node), value_of(found.x))
+            new = self._add_node(_torchs_lrn, x, *found.options)
+        new.meta[IS_PROVED] = all(self.accesses.stays_unchanged(v, node) for v in (x, node))
+        self._replace([node], new)
+        return True, None, None
 
-    def _add_node(self, function: Callable[..., Any], *args: Any) -> Any:
-        node = self.graph.call_function(function, args)
-        node.meta["rewritten"] = True
-        return node
+    def _add_node(self, function: Callable[..., object], *args: Any) -> Any:
+        return self.graph.call_function(function, args)
 
-    def _input_like(self, x: Any, result: Tensor) -> Any:
+    def _input_like(self, x: object, result: Tensor, example: Tensor) -> Any:
         """`x` with the dtype and layout of `result`, which the kernels hand on."""
-        example = value_of(x)
         if not have_one_layout(example, result):
             x = self._add_node(_laid_out, x, result.dim_order())
         if fits_both_layouts(example):
@@ -101,23 +97,11 @@ class Rewriter:
         if nodes[-1] in self.exposed:
             self.exposed.add(new)
         for node in reversed(nodes):
+            self._replacements[node] = new
             node.replace_all_uses_with(new)
             self.graph.erase_node(node)
 
-    def _replace_lrn(self, node: fx.Node) -> str | None:
-        x, *options = named_arguments(node).values()
-        if reason := missing_kernel(tensor_of(x)) or missing_kernel(tensor_of(node)):
-            return reason
-        if not all(map(is_finite, options)) or value_of(x).dim() < 3:
-            return "its arguments are unusual"
-        with self.graph.inserting_before(node):
-            x = self._input_like(x, value_of(node))
-            new = self._add_node(_torchs_lrn, x, *options)
-        new.meta[IS_PROVED] = all(self.accesses.stays_unchanged(v, node) for v in (x, node))
-        self._replace([node], new)
-        return None
-
-    def _replace_norm(self, node: fx.Node, norm: Norm) -> _Outcome:
+    def _replace_norm(self, node: fx.Node, norm: FoundNorm) -> _Outcome:
         call = norm.call
         if call.tail.activation != NO_ACTIVATION:
             add = "" if call.tail.side_input is None else "add + "
@@ -139,7 +123,7 @@ class Rewriter:
             call = _tracked(call, tracking)
             norm = norm._replace(call=call)
             self.graph.erase_node(counting)
-        chain = find_chain(node, partial(self._objection, call), step_in_graph)
+        chain = find_chain(node, partial(self._objection, norm), step_in_graph)
         self.accesses.note_move(first, chain.add or node)
         # The statistics move only as far as they must, which is to the add.
         with self.graph.inserting_before(chain.add or node):
@@ -159,11 +143,11 @@ class Rewriter:
         stays_unchanged = self.accesses.stays_unchanged
         return stays_unchanged(last, last) and all(stays_unchanged(v, position) for v in inputs)
 
-    def _objection(self, call: NormCall, chain: Chain, node: fx.Node) -> str | None:
-        step = step_in_graph(node)
+    def _objection(self, norm: FoundNorm, chain: Chain, node: fx.Node) -> str | None:
+        call, step = norm.call, step_in_graph(node)
         assert step is not None
         if step.name == "add":
-            return self._objection_to_add(call, chain, node)
+            return self._objection_to_add(norm, chain, node)
         if tensor_of(node) is None:
             return "the activation's result is reshaped in place"
         if self.accesses.modes_may_change(chain.nodes[-1], node):
@@ -189,8 +173,8 @@ class Rewriter:
             return "its PReLU's weight is computed after it"
         return self.accesses.obstacle_to_moving(position, node, (slopes,), ())
 
-    def _objection_to_add(self, call: NormCall, chain: Chain, node: fx.Node) -> str | None:
-        first = chain.nodes[0]
+    def _objection_to_add(self, found: FoundNorm, chain: Chain, node: fx.Node) -> str | None:
+        call, first = found.call, chain.nodes[0]
         norm, result = value_of(first), tensor_of(node)
         side = tensor_of(next(arg for arg in node.args if arg not in chain.names))
         if call.tail.side_input is not None:
@@ -211,9 +195,9 @@ class Rewriter:
         if call.norm.peers and any(map(_synchronises, nodes_between(first, node))):
             return "another layer synchronises before the add"
         reads = (call.x, call.scale, call.offset, *call.norm.tracking[:2])
-        return self.accesses.obstacle_to_moving(first, node, reads, moved_state(call))
+        return self.accesses.obstacle_to_moving(first, node, reads, found.moved_state)
 
-    def _fused_call(self, norm: Norm, chain: Chain) -> NormCall:
+    def _fused_call(self, norm: FoundNorm, chain: Chain) -> NormCall:
         call, node = norm.call, chain.nodes[0]
         last, slopes = chain.nodes[-1], None
         if chain.activation is PRELU:
@@ -230,13 +214,12 @@ class Rewriter:
         call = call._replace(tail=tail)
         if norm.kind and (dtype := value_of(call.x).dtype) != value_of(node).dtype:
             # CUDA's autocast. The add would see the dtype too.
-            group_norm: Any = call.norm
             widens = chain.add is not None or not is_only_cast_to(last, dtype)
-            call = call._replace(norm=group_norm._replace(widens=widens))
-        if value_of(chain.nodes[-1]).requires_grad:
+            call = call._replace(norm=call.norm._replace(widens=widens))
+        if value_of(last).requires_grad:
             call = self._with_copies(call, norm, chain)
         if norm.product:
-            x = self._input_like(call.x, value_of(node))
+            x = self._input_like(call.x, value_of(node), value_of(norm.call.x))
             scale, offset = (self._add_node(torch.flatten, v) for v in (call.scale, call.offset))
             zeros, ones = (self._add_node(f, scale) for f in (torch.zeros_like, torch.ones_like))
             return _tracked(call._replace(x=x, scale=scale, offset=offset), Tracking(zeros, ones))
@@ -254,39 +237,36 @@ class Rewriter:
         # torch's would have kept a copy of x, in its own layout.
         return node in self.unseen_layouts and self.accesses.stays_unchanged(x, node)
 
-    def _with_copies(self, call: NormCall, norm: Norm, chain: Chain) -> NormCall:
+    def _with_copies(self, call: NormCall, norm: FoundNorm, chain: Chain) -> NormCall:
         """Backward gets copies of what the model's own ops did not keep, and it might overwrite."""
         position, operands = chain.add or chain.nodes[0], (call.x, call.scale, call.offset)
 
-        def copy(value: Any, function: Callable[..., Any] = torch.clone, *more: object) -> Any:
+        def copy(value: Any, is_needed: bool, is_needed_unless_trained: bool = False) -> Any:
             if value is None or self.accesses.stays_unchanged(value, position):
                 return value
-            new = self._add_node(function, value, *more)
-            new.meta["example_value"] = value_of(value)
-            return new
+            if is_needed:
+                return self._add_node(torch.clone, value)
+            return (
+                self._add_node(_copy_unless_kept, value, *operands)
+                if is_needed_unless_trained
+                else value
+            )
 
         x, scale, offset, tail = *operands, call.tail
         needs_x = call.norm.of_input or needs_gradient(value_of(scale), value_of(offset))
-        keeps_x, keeps_side, _ = backward_keeps(tail, needs_x)
-        if keeps_side:
-            tail = tail._replace(side_input=copy(tail.side_input))
-        if keeps_x and (norm.product or value_of(x).dtype != value_of(chain.nodes[0]).dtype):
-            x = copy(x)
-        # A norm that needs no gradient itself keeps nothing.
-        if (chain.add or tail.slopes is not None) and not any(map(_is_trained, operands)):
-            scale = copy(scale, _copy_unless_kept, *operands)
-            if x is call.x and keeps_x:
-                x = copy(x, _copy_unless_kept, *operands)
-        if norm.kind and not norm.kind.keeps_parameters:
-            scale = copy(scale)
-        if offset is not None and not value_of(offset).is_leaf:
-            offset = copy(offset)
-        return call._replace(x=x, scale=scale, offset=offset, tail=tail)
+        stock_keeps_x = not norm.product and value_of(x).dtype == value_of(chain.nodes[0]).dtype
+        of_x, _, of_side = kept_beyond_stock(tail, needs_x, stock_keeps_x, is_trained=True)
+        maybe = kept_beyond_stock(tail, needs_x, stock_keeps_x, any(map(_is_trained, operands)))
+        return call._replace(
+            x=copy(x, of_x, maybe[0]),
+            scale=copy(scale, bool(norm.kind and not norm.kind.keeps_parameters), maybe[1]),
+            offset=copy(offset, offset is not None and not value_of(offset).is_leaf),
+            tail=tail._replace(side_input=copy(tail.side_input, of_side)),
+        )
 
 
 def _tracked(call: NormCall, tracking: Tracking) -> NormCall:
-    norm: Any = call.norm
-    return call._replace(norm=norm._replace(tracking=tracking))
+    return call._replace(norm=call.norm._replace(tracking=tracking))
 
 
 def _is_trained(node: object) -> bool:

@@ -1,11 +1,10 @@
-"""Where nothing in a graph can tell a tensor's layout or dtype, so that a norm may keep its own."""
+"""The second pass: where nothing can tell a layout or dtype, so that a norm may keep its own."""
 
 from torch import fx
 
-from .._graph.calls import name_of_call, names
-from .._graph.chains import function_of, reads_metadata, step_of
+from .._graph.calls import function_of, name_of_call, names, reads_metadata, step_of
 from .._graph.kinds import BY_FUNCTION
-from .._ops.in_graph import run_in_graph
+from .._ops.norm.call import run_in_graph
 from .effects import Effect, effect_of
 from .values import fits_both_layouts, tensor_of
 

@@ -1,14 +1,11 @@
-"""A second form of a graph, for `save_memory`, in which the cheap ops offer recipes too."""
+"""The last pass: a second form of a graph for `save_memory`, in which cheap ops offer recipes."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor, fx
 
 from .. import _compat
-from .._graph.calls import VIEWS, name_of_call, names
-from .._graph.chains import function_of
+from .._graph.calls import VIEWS, function_of, name_of_call, names
 from .._memory.block import IN_A_TRANSFORM, IN_GRAPH, Block, is_saving, open_blocks
 from .._memory.hooks import set_dead_end, set_proved
 from .._memory.in_dynamo import save_memory_here
@@ -84,7 +81,7 @@ def with_cheap_recipes(module: fx.GraphModule, accesses: Accesses, plain: Graph)
         graph.output(graph.graph_copy(module.graph, twins))
         for node, op in cheap.items():
             twin = twins[node]
-            twin.op, twin.target, twin.args = "call_function", _named(op), (held, *twin.args)
+            twin.op, twin.target, twin.args = "call_function", op.as_function(), (held, *twin.args)
         for switch, calls in (set_dead_end, _dead_ends(module.graph)), (set_proved, proved):
             for node in calls:
                 with graph.inserting_before(twins[node]):
@@ -105,15 +102,6 @@ def with_cheap_recipes(module: fx.GraphModule, accesses: Accesses, plain: Graph)
     return run
 
 
-def _named(op: CheapOp) -> Callable[..., Any]:
-    """A graph can call a function, but no method of an object."""
-
-    def cheap_op(*args: Any, **kwargs: Any) -> Any:
-        return op.call(*args, **kwargs)
-
-    return cheap_op
-
-
 def always_saving(
     module: fx.GraphModule,
     graph: Graph,
@@ -124,12 +112,7 @@ def always_saving(
     obstacle = IN_A_TRANSFORM if any(map(_compat.disables_hooks, module.graph.nodes)) else None
 
     def run(*inputs: object) -> object:
-        block, is_complete = Block(notice, IN_GRAPH if is_marked else None), False
-        block.open(obstacle)
-        try:
-            outputs, is_complete = graph(*inputs), True
-        finally:
-            block.close(is_complete, ends_the_pass)
-        return outputs
+        with Block(notice, IN_GRAPH if is_marked else None, obstacle, ends_the_pass):
+            return graph(*inputs)
 
     return run

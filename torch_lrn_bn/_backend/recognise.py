@@ -1,4 +1,4 @@
-"""Recognises the norms in Dynamo's graph. Each becomes a `NormCall` of nodes."""
+"""The first pass: recognises the norms in Dynamo's graph. Each becomes a `NormCall` of nodes."""
 
 import inspect
 import operator
@@ -11,29 +11,48 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .._graph.backend_report import NO_KERNEL_FOR_KIND
-from .._graph.calls import name_of_call
-from .._graph.chains import function_of, is_torchs, step_of
-from .._graph.kinds import BY_FUNCTION, Kind
+from .._graph.calls import function_of, is_torchs, name_of_call, step_of
+from .._graph.kinds import BY_FUNCTION, KINDS, Kind
 from .._native.cuda import has_cuda_kernels
+from .._ops.arguments import FLOATS
 from .._ops.batch_norm import BatchNorm
-from .._ops.in_graph import from_plain_tuples, run_in_graph
+from .._ops.dispatch import ops
+from .._ops.norm.call import from_plain_tuples, run_in_graph
 from .._ops.norm.kind import NormCall
 from .._ops.norm.tail import NO_TAIL
-from .values import are_equal, is_finite, tensor_of, value_of
+from .values import are_equal, forget_reshaped_examples, is_finite, tensor_of, value_of
 
-_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_OWN_OPS = [getattr(ops, kind.ops[0]).default for kind in KINDS]
 _OTHER_NORMS = ("layer_norm", "rms_norm")
 _PRODUCTS = (operator.mul, torch.mul, Tensor.mul)
 
 
-class Norm(NamedTuple):
+class FoundNorm(NamedTuple):
     call: NormCall
     product: fx.Node | None = None  # of frozen arithmetic, whose vectors still have x's rank
     kind: Kind | None = None  # if it is a call of torch's function
 
+    @property
+    def moved_state(self) -> Sequence[object]:
+        return self.call.norm.tracking[:3] if self.call.norm.of_input else ()
 
-def named_arguments(node: fx.Node) -> dict[str, Any]:
-    bound = inspect.signature(function_of(node)).bind(*node.args, **node.kwargs)
+
+class FoundLrn(NamedTuple):
+    x: fx.Node
+    options: tuple[object, ...]
+
+
+Found = FoundNorm | FoundLrn | str  # a text says why a norm has to stay
+ALREADY_OURS = "it is one of this package's ops"
+
+
+def recognise(graph: fx.Graph) -> dict[fx.Node, Found]:
+    forget_reshaped_examples(graph)
+    return {node: found for node in graph.nodes if (found := _find(node)) is not None}
+
+
+def named_arguments(node: Any) -> dict[str, Any]:
+    bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
     bound.apply_defaults()
     return bound.arguments
 
@@ -43,15 +62,16 @@ def missing_kernel(x: Tensor | None) -> str | None:
         return "its input or output is no ordinary tensor, or is reshaped in place"
     if x.device.type != "cpu" and not (x.device.type == "cuda" and has_cuda_kernels()):
         return f"there is no kernel for {x.device.type}"
-    return None if x.dtype in _FLOATS else f"there is no kernel for {x.dtype}"
+    return None if x.dtype in FLOATS else f"there is no kernel for {x.dtype}"
 
 
-def find_norm(node: fx.Node) -> Norm | str | None:
-    """A text says why a norm has to stay."""
+def _find(node: fx.Node) -> Found | None:
+    if node.target in _OWN_OPS:
+        return ALREADY_OURS
     if node.target is run_in_graph:
         is_ordinary = tensor_of(node) is not None
-        return Norm(from_plain_tuples(*node.args)) if is_ordinary else missing_kernel(None)
-    if (kind := BY_FUNCTION.get(node.target)) and kind.norm_of:
+        return FoundNorm(from_plain_tuples(*node.args)) if is_ordinary else missing_kernel(None)
+    if kind := BY_FUNCTION.get(node.target):
         return _torchs(node, kind)
     if is_torchs(node) and (name := name_of_call(node)) in _OTHER_NORMS:
         return f"{NO_KERNEL_FOR_KIND}, {name}"
@@ -61,21 +81,25 @@ def find_norm(node: fx.Node) -> Norm | str | None:
     return _frozen(node) if step is not None and step.name == "add" else None
 
 
-def _torchs(node: fx.Node, kind: Kind) -> Norm | str:
+def _torchs(node: fx.Node, kind: Kind) -> Found:
     a = named_arguments(node)
     x = tensor_of(a["input"])
     if reason := missing_kernel(x) or missing_kernel(tensor_of(node)):
         return reason
+    if kind.norm_of is None:
+        lrn = FoundLrn(a.pop("input"), tuple(a.values()))
+        is_usual = all(map(is_finite, lrn.options)) and x.dim() >= 3
+        return lrn if is_usual else "its arguments are unusual"
     if reason := _unusual_vectors(a, x):
         return reason
     # Whether these run or raise is torch's to say.
     if x.dim() < 2 or guard_or_false(x.numel() == 0):
         return "its input is empty or has no channels"
-    norm = kind.norm_of and kind.norm_of(a)
+    norm = kind.norm_of(a)
     are_finite = is_finite(a["eps"]) and is_finite(a.get("momentum", 0))
     if norm is None or not (are_finite and guard_or_false(value_of(a["eps"]) >= 0)):
         return "its arguments are unusual"
-    return Norm(NormCall(a["input"], a["weight"], a["bias"], norm, NO_TAIL), kind=kind)
+    return FoundNorm(NormCall(a["input"], a["weight"], a["bias"], norm, NO_TAIL), kind=kind)
 
 
 def _unusual_vectors(arguments: dict[str, Any], x: Tensor) -> str | None:
@@ -92,16 +116,6 @@ def _unusual_vectors(arguments: dict[str, Any], x: Tensor) -> str | None:
         dtypes.add(vector.dtype)
     fits = dtypes <= {x.dtype} or (dtypes == {torch.float32} and x.dtype.itemsize == 2)
     return None if fits else "its input and its vectors have dtypes that do not go together"
-
-
-def state_of(node: fx.Node) -> Sequence[object] | None:
-    """The statistics that a norm moves. None for any other node."""
-    norm = find_norm(node) if node.target is run_in_graph or node.target in BY_FUNCTION else None
-    return moved_state(norm.call) if isinstance(norm, Norm) else None
-
-
-def moved_state(call: NormCall) -> Sequence[object]:
-    return call.norm.tracking[:3] if call.norm.of_input else ()
 
 
 def counting_before(node: fx.Node) -> fx.Node | None:
@@ -124,7 +138,7 @@ def counting_before(node: fx.Node) -> fx.Node | None:
     return add if fits else None
 
 
-def _is_fixed_vector(node: Any, result: Tensor) -> bool:
+def _is_fixed_vector(node: object, result: Tensor) -> bool:
     """Whether it broadcasts along every axis of `result` but the channels."""
     vector, rank = tensor_of(node), result.dim()
     if vector is None or vector.requires_grad or vector.dim() not in (rank - 1, rank):
@@ -137,7 +151,7 @@ def _is_fixed_vector(node: Any, result: Tensor) -> bool:
     )
 
 
-def _frozen(add: fx.Node) -> Norm | None:
+def _frozen(add: fx.Node) -> FoundNorm | None:
     """x * vector + vector, with the operands in any order."""
     result = tensor_of(add)
     if missing_kernel(result) or result.dim() < 3 or _is_fixed_vector(add, result):
@@ -152,7 +166,9 @@ def _frozen(add: fx.Node) -> Norm | None:
                 and _is_fixed_vector(scale, result)
                 and _is_fixed_vector(offset, result)
             ):
-                return Norm(NormCall(x, scale, offset, BatchNorm(0.0, 1, False), NO_TAIL), product)
+                return FoundNorm(
+                    NormCall(x, scale, offset, BatchNorm(0.0, 1, False), NO_TAIL), product
+                )
     return None
 
 

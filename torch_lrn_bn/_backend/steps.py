@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from .._graph.chains import Step, classify, function_of
+from .._graph.calls import function_of
+from .._ops.norm.steps import Step, classify
 from .values import is_finite, value_of
 
 _LEAKY = (F.leaky_relu, F.leaky_relu_)

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from .._compat import is_plain_fake
+from .._graph.calls import name_of_call
 
 _RESHAPING = (
     *("t_", "transpose_", "swapaxes_", "swapdims_", "squeeze_", "unsqueeze_", "as_strided_"),
@@ -16,7 +17,7 @@ _RESHAPING = (
 _LARGEST = 1e300  # a guard cannot name infinity
 
 
-def value_of(node: Any) -> Any:
+def value_of(node: object) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else node
 
 
@@ -30,23 +31,19 @@ def tensor_of(node: Any) -> Any:
     return value_of(node) if is_strided(node) and not node.meta.get("is_reshaped") else None
 
 
-def _name(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
-
-
 def forget_reshaped_examples(graph: fx.Graph) -> None:
     """An example shows its tensor as it ends up, which then says nothing of earlier nodes."""
     identities: dict[int, int] = {}  # a real dropout may return its input; its example does not
     tensor_ids: dict[fx.Node, int] = {}
     for node in graph.nodes:
         own = id(value_of(node))
-        if "dropout" in _name(node) and node.all_input_nodes:
+        if "dropout" in name_of_call(node) and node.all_input_nodes:
             identities[own] = tensor_ids[node.all_input_nodes[0]]
         tensor_ids[node] = identities.get(own, own)
     reshaped = {
         tensor_ids[source]
         for node in graph.nodes
-        if _name(node) in _RESHAPING
+        if name_of_call(node) in _RESHAPING
         for source in node.all_input_nodes[:1]
     }
     for node, tensor_id in tensor_ids.items():
@@ -54,7 +51,7 @@ def forget_reshaped_examples(graph: fx.Graph) -> None:
             node.meta["is_reshaped"] = True
 
 
-def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def are_equal(first: Sequence[int], second: Sequence[int]) -> bool:
     """Of sizes that may be symbolic. Where they are equal, Dynamo makes that a guard."""
     return len(first) == len(second) and all(
         guard_or_false(a == b) for a, b in zip(first, second, strict=True)

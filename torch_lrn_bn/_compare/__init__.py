@@ -21,8 +21,8 @@ DEFAULT_SECONDS = 150.0
 
 def compare(
     model: nn.Module,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any] | None = None,
+    args: tuple[object, ...],
+    kwargs: Mapping[str, object] | None = None,
     *,
     loss: Callable[[Any], Tensor] | None = None,
     seconds: float = DEFAULT_SECONDS,

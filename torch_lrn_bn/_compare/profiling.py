@@ -2,26 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .._graph.kinds import KINDS
 from ..nn._handled import Handled, handled_class
 from .internals import allocations
 from .steps import FORWARD, Step
 
-_OUR_OPS = (
-    "lrn",
-    "fused_batch_norm",
-    "_fused_batch_norm_layer",
-    "_fused_batch_norm_output",
-    "fused_group_norm",
-)
-_OURS = {f"torch_lrn_bn::{name}" for name in _OUR_OPS}
-_TORCHS = {f"aten::{kind}_norm" for kind in ("batch", "group", "instance")}
+_OURS = {f"torch_lrn_bn::{name}" for kind in KINDS for name in kind.ops}
+_TORCHS = {f"aten::{kind.function.__name__}" for kind in KINDS if kind.norm_of}
 
 
 class Profile(NamedTuple):
@@ -75,14 +69,18 @@ class CountsComposedNorms(TorchFunctionMode):
         self._hooks = [layer.register_forward_hook(self._count) for layer in self._frozen]
         return super().__enter__()
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         for hook in self._hooks:
             hook.remove()
         super().__exit__(*error)
 
     def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        func: Callable[..., Tensor],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if func is F.local_response_norm:
             self.elements += result.numel()

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import fx, nn
@@ -16,48 +15,51 @@ from ..nn._fused import FusedLayer
 from .values import copied_model
 
 # Takes a copy of the model and the time after which it should give up, and returns what to call.
-Prepare = Callable[[nn.Module, float], Callable[..., Any]]
+Prepare = Callable[[nn.Module, float], Callable[..., object]]
 STOCK = "stock"
 
 
 @dataclass(frozen=True)
 class Route:
-    """Routes with the same `prepare` share its result."""
-
     name: str
     prepare: Prepare
     code: str = ""
     saves_memory: bool = False
 
 
-def as_it_is(model: nn.Module, deadline: float) -> Callable[..., Any]:
-    return model
+def _converted(saves_memory: bool) -> Prepare:
+    return lambda model, deadline: convert(model, save_memory=saves_memory)
 
 
-def _converted(model: nn.Module, deadline: float) -> Callable[..., Any]:
-    return convert(model)
+def _compiled(**options: object) -> Prepare:
+    def prepare(model: nn.Module, deadline: float) -> Callable[..., object]:
+        from .._backend import without_codegen  # which loads Dynamo
+
+        def backend(module: fx.GraphModule, inputs: list[object]) -> Callable[..., object]:
+            if time.perf_counter() > deadline:
+                raise TimeoutError("compiling outlasts the time budget")
+            return without_codegen(module, inputs, options=options)
+
+        return torch.compile(model, backend=backend)
+
+    return prepare
 
 
-def _compiled(model: nn.Module, deadline: float) -> Callable[..., Any]:
-    from .._backend import without_codegen  # which loads Dynamo
-
-    def backend(module: fx.GraphModule, inputs: list[object]) -> Callable[..., object]:
-        if time.perf_counter() > deadline:
-            raise TimeoutError("compiling outlasts the time budget")
-        return without_codegen(module, inputs)
-
-    return torch.compile(model, backend=backend)
-
-
-_COMPILE = 'model = torch.compile(model, backend="torch_lrn_bn"'
+_CONVERT, _COMPILE = (
+    "torch_lrn_bn.convert(model",
+    'model = torch.compile(model, backend="torch_lrn_bn"',
+)
 ROUTES = (
-    Route(STOCK, as_it_is),
-    Route("convert", _converted, "torch_lrn_bn.convert(model)"),
+    Route(STOCK, lambda model, deadline: model),
+    Route("convert", _converted(False), _CONVERT + ")"),
+    Route("convert + save_memory", _converted(True), _CONVERT + ", save_memory=True)", True),
+    Route("backend", _compiled(), _COMPILE + ")"),
     Route(
-        "convert + save_memory", _converted, "torch_lrn_bn.convert(model, save_memory=True)", True
+        "backend + save_memory",
+        _compiled(save_memory=True),
+        _COMPILE + ', options={"save_memory": True})',
+        True,
     ),
-    Route("backend", _compiled, _COMPILE + ")"),
-    Route("backend + save_memory", _compiled, _COMPILE + ', options={"save_memory": True})', True),
 )
 
 

@@ -1,6 +1,5 @@
 """One step of a model: a forward pass, and in training a backward pass."""
 
-import contextlib
 import itertools
 import time
 from collections.abc import Callable, Mapping
@@ -10,13 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._convert.global_generators import seed_generators
+from .._convert.generators import seed_generators
 from .bystanders import Bystanders
 from .machine import processor
 from .values import copied, tensors_in
 
 FORWARD = "torch_lrn_bn.compare: forward"  # its name in a profile
-Context = Callable[[], contextlib.AbstractContextManager[object]]
 
 
 def one_line(error: BaseException) -> str:
@@ -57,7 +55,7 @@ class Task:
     """What every route is given to do."""
 
     model: nn.Module
-    inputs: tuple[tuple[Any, ...], dict[str, Any]]
+    inputs: tuple[tuple[object, ...], dict[str, object]]
     loss: Callable[[Any], Tensor]
     device: torch.device
     autocast: torch.dtype | None
@@ -68,8 +66,8 @@ class Task:
     def of(
         cls,
         model: nn.Module,
-        args: tuple[Any, ...],
-        kwargs: Mapping[str, Any],
+        args: tuple[object, ...],
+        kwargs: Mapping[str, object],
         loss: Callable[[Any], Tensor] | None = None,
         autocast: torch.dtype | None = None,
     ) -> "Task":
@@ -107,8 +105,7 @@ class Step:
 
     task: Task
     model: nn.Module
-    call: Callable[..., Any]
-    context: Context = contextlib.nullcontext
+    call: Callable[..., object]
     _inputs: Any = field(default=None, init=False)
 
     def prepare(self) -> None:
@@ -122,8 +119,7 @@ class Step:
             task.device.type, task.autocast, enabled=task.autocast is not None
         )
         with torch.set_grad_enabled(task.trains), autocast, torch.profiler.record_function(FORWARD):
-            with self.context():
-                output = self.call(*args, **kwargs)
+            output = self.call(*args, **kwargs)
             loss = task.loss(output) if task.trains else None
         if keep is not None:
             keep(output)

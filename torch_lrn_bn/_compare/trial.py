@@ -6,20 +6,16 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
 import torch
-from torch import nn
 
-from .._convert.global_generators import keeping_generators
+from .._convert.generators import keeping_generators
 from .._graph.backend_report import unreported
-from .._memory.block import saving_block
-from .._memory.tally import Notice
 from .accuracy import error_of, in_float64, in_own_dtype
 from .internals import compiling_apart
 from .profiling import CountsComposedNorms, profile_of
 from .result import ComparisonRow
-from .routes import STOCK, Prepare, Route
+from .routes import STOCK, Route
 from .steps import Results, Step, Task, one_line
 from .timing import speed_and_spread, time_in_turns
 from .values import copied_model
@@ -34,7 +30,6 @@ class Trial:
         self.notes: list[str] = []
         self._rows: dict[str, ComparisonRow] = {}
         self._steps: dict[str, Step] = {}
-        self._prepared: dict[Prepare, tuple[nn.Module, Callable[..., Any], float] | str] = {}
 
     def run(
         self, routes: Sequence[Route], rounds: int | None = None, finds_errors: bool = True
@@ -95,27 +90,14 @@ class Trial:
             self._steps.pop(name, None)
 
     def _first_call(self, route: Route, deadline: float) -> Results:
+        model = copied_model(self._task.model)
         start = time.perf_counter()
-        earlier = self._prepared.get(route.prepare)
-        if isinstance(earlier, str):
-            raise RuntimeError(f"as for {earlier}")
-        if earlier is None:
-            self._prepared[route.prepare] = route.name  # should it fail
-            model = copied_model(self._task.model)
-            start = time.perf_counter()
-            call, preparing = route.prepare(model, deadline), 0.0
-        else:
-            model, call, preparing = earlier
-            _restore_buffers(model, self._task.model)
-        step = Step(self._task, model, call)
-        if route.saves_memory:
-            notice = Notice()
-            step.context = lambda: saving_block(notice)
+        step = Step(self._task, model, route.prepare(model, deadline))
         with self._task.bystanders.looking(model) if route.name == STOCK else nullcontext():
             results, _ = step.results()
-        seconds = time.perf_counter() - start
-        self._prepared[route.prepare] = (model, call, preparing or seconds)
-        self._rows[route.name] = ComparisonRow(first_call=max(seconds, preparing), code=route.code)
+        self._rows[route.name] = ComparisonRow(
+            first_call=time.perf_counter() - start, code=route.code
+        )
         self._steps[route.name] = step
         return results
 
@@ -162,10 +144,3 @@ class Trial:
             self._rows[name] = replace(
                 self._rows[name], speed=speed, spread=spread, times=tuple(seconds)
             )
-
-
-def _restore_buffers(model: nn.Module, original: nn.Module) -> None:
-    with torch.no_grad():
-        for buffer, first in zip(model.buffers(), original.buffers(), strict=False):
-            if buffer.shape == first.shape:
-                buffer.copy_(first)

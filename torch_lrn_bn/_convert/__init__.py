@@ -6,13 +6,13 @@ from typing import TypeVar
 
 from torch import nn
 
-from .. import _memory
-from .._compat import children_of, missing_for_fusion
+from .._compat import children_of
+from .._memory.attached import attach, detach
 from ..nn._handled import Handled
 from ..nn._norm import NormLayer
 from . import class_tables, layers  # noqa: F401  (the first fills in the tables)
 from .analysis import analyze
-from .plan import Plan, drop_format_1_plan
+from .plan import Plan
 from .report import conversion_report
 
 __all__ = ["conversion_report", "convert", "revert"]
@@ -45,7 +45,7 @@ def convert(
     Returns:
         `model`.
     """
-    layers.check_is_module(model)
+    layers.check_and_upgrade(model)
     min_elements = _checked_size(min_elements)
     if not isinstance(save_memory, bool | None):
         raise TypeError(f"save_memory must be a bool or None, but got {save_memory!r}")
@@ -54,9 +54,6 @@ def convert(
     if not any(layers.is_ours(module) for module in model.modules()):
         message = "convert() converted nothing; print conversion_report(model) to see why"
         warnings.warn(message, stacklevel=2)
-    elif fuse and (missing := missing_for_fusion()):
-        warnings.warn(f"this torch has no {missing[0]}, so convert() fuses nothing", stacklevel=2)
-        fuse = False
     analysis = analyze(model) if fuse else None
     _drop_plans(model)
     for module in model.modules():
@@ -66,7 +63,7 @@ def convert(
         if isinstance(module, Handled) and (analysis is None or analysis.unseen_write):
             module._fuses_own_activation = False
     if save_memory is not None:
-        (_memory.attach if save_memory else _memory.detach)(model)
+        (attach if save_memory else detach)(model)
     return model
 
 
@@ -82,7 +79,6 @@ def _checked_size(min_elements: object) -> int | None:
 
 def _drop_plans(model: nn.Module) -> None:
     for module in model.modules():
-        drop_format_1_plan(module)
         if isinstance(module, NormLayer):
             vars(module).pop("_plan", None)
             vars(module).pop("_fuses_own_activation", None)
@@ -97,10 +93,10 @@ def revert(model: nn.Module) -> nn.Module:
     Returns:
         `model`, or its replacement if it is itself a layer that torch.nn has no class for.
     """
-    layers.check_is_module(model)
+    layers.check_and_upgrade(model)
     _drop_plans(model)
     modules = list(model.modules())
-    _memory.detach(model)
+    detach(model)
     replacements = {module: layers.to_stock(module) for module in modules if layers.is_ours(module)}
     for children in map(children_of, modules):
         children.update({name: replacements.get(child, child) for name, child in children.items()})

@@ -10,9 +10,10 @@ from torch import fx, nn
 from torch.fx.proxy import TraceError
 
 from .._compat import children_of
-from .._graph.chains import Chain, find_chain, is_torchs, nodes_between, writes_in_place
-from .shared_state import WouldDisturb
+from .._graph.calls import is_torchs, writes_in_place
+from .._graph.chains import Chain, find_chain, nodes_between
 from .sites import Site, kind
+from .snapshot import WouldDisturb
 from .stand_in import quiet_and_alone
 from .tracing import Trace, can_wait, has_traceable_class, is_builtin, trace_paths
 from .unseen_writes import has_unseen_write

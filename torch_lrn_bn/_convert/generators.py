@@ -9,11 +9,11 @@ import functools
 import itertools
 import random
 import re
+import sys
+from collections.abc import Iterator
 from types import CodeType, FrameType
 
 import torch
-
-from .global_generators import keeping_generators, seed_generators
 
 _DRAWS = re.compile(
     r"rand(n|int|perm|range|om|bytes)?(_like|_)?|getrandbits|(manual_)?seed|r?sample(_n)?|shuffle|choices?"
@@ -21,6 +21,25 @@ _DRAWS = re.compile(
     r"|permutation|gauss|triangular|\w+variate"
 )
 _streams = itertools.count()
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(seed)
+    for generator in torch.default_generator, *torch.cuda.default_generators:
+        generator.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def keeping_generators() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        if numpy_random := sys.modules.get("numpy.random"):
+            stack.callback(numpy_random.set_state, numpy_random.get_state())
+        for generator in torch.default_generator, *torch.cuda.default_generators:
+            stack.callback(generator.set_state, generator.get_state())
+        yield
 
 
 @functools.lru_cache(maxsize=4096)

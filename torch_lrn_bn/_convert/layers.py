@@ -11,8 +11,9 @@ from torch import nn as torch_nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
-from .. import _compat, nn
+from .. import _compat, _stored, nn
 from .._graph.kinds import DROP_INS, has_kernel, no_kernel_for
+from .._ops.activations import DEFAULT_SLOPE
 from ..nn._batch_norm_base import BatchNormBase
 from ..nn._fused import FusedLayer
 from ..nn._handled import Handled, handled_class
@@ -26,9 +27,10 @@ _FUSED = {nn.FusedBatchNorm: torch_nn.BatchNorm1d, nn.FusedGroupNorm: torch_nn.G
 _OURS = (NormLayer, nn.LRN, nn.LocalResponseNorm, nn.ReLU)
 
 
-def check_is_module(model: object) -> None:
+def check_and_upgrade(model: object) -> None:
     if not isinstance(model, torch_nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, but got {type(model).__name__}")
+    _stored.upgrade_model(model)
 
 
 def is_ours(module: torch_nn.Module) -> bool:
@@ -60,12 +62,12 @@ def to_ours(layer: torch_nn.Module) -> None:
         change_class(layer, cls)
 
 
-def change_class(layer: Any, cls: type) -> None:
+def change_class(layer: torch_nn.Module, cls: type) -> None:
     layer.__class__ = cls
     if isinstance(layer, BatchNormBase) and not layer._is_plain():
         guard_against_converters()
     if isinstance(layer, nn.SyncBatchNorm):
-        layer._complete_options()
+        layer.negative_slope = getattr(layer, "negative_slope", DEFAULT_SLOPE)
         allow_on_cpu(nn.SyncBatchNorm)
 
 

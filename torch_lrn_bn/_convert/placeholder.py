@@ -10,12 +10,14 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from .. import _compat, _memory
-from .._graph.chains import METADATA, PRELU, Step, classify, slopes_of
+from .. import _compat
+from .._graph.calls import METADATA
+from .._memory.block import Block, is_saving, open_blocks, other_hooks
 from .._ops.arguments import is_autocast
 from .._ops.norm.call import finish
 from .._ops.norm.kind import NormCall
 from .._ops.norm.model_tail import tail_of, takes_slopes, with_tail
+from .._ops.norm.steps import PRELU, Step, classify, slopes_of
 
 _METADATA_READERS = {
     reader if callable(reader) else reader.__get__
@@ -32,9 +34,7 @@ class AutogradState(NamedTuple):
 
 
 def autograd_state() -> AutogradState:
-    return AutogradState(
-        torch.is_grad_enabled(), _compat.forward_grad_is_enabled(), _memory.other_hooks()
-    )
+    return AutogradState(torch.is_grad_enabled(), _compat.forward_grad_is_enabled(), other_hooks())
 
 
 def _unplanned(event: str) -> NoReturn:
@@ -89,8 +89,8 @@ class _Promise(NamedTuple):
             call = with_tail(
                 call, tail_of(self.side_input, step, slopes), self.original_keeps_input
             )
-        if self.saves_memory and not _memory.is_saving():  # the layer's own block has closed
-            with _memory.saving_block():
+        if self.saves_memory and not is_saving():  # the layer's own block has closed
+            with Block():
                 return finish(call)
         return finish(call)
 
@@ -102,7 +102,7 @@ def _versions(call: NormCall) -> int:
 
 def wait_for_activation(call: NormCall, original_keeps_input: bool) -> Tensor:
     call = NormCall(*call[:3], call.norm.started(call), call.tail)
-    state, saves_memory = autograd_state(), bool(_memory.open_blocks) and _memory.is_saving()
+    state, saves_memory = autograd_state(), bool(open_blocks) and is_saving()
     return _placeholder(_Promise(call, original_keeps_input, state, saves_memory, _versions(call)))
 
 

@@ -12,7 +12,9 @@ from collections import OrderedDict
 
 from torch import Tensor, nn
 
-from .. import _compat, _memory
+from .. import _compat
+from .._memory.block import other_hooks
+from .._ops.batch_norm import BatchNorm
 from .._ops.dispatch import is_plain_eager
 from .._ops.norm.call import has_fixed_statistics, records_gradient, run
 from .._ops.norm.kind import NormCall
@@ -21,7 +23,6 @@ from . import analysis
 from .placeholder import wait_for_activation
 from .sites import Site, callers, kind, meets_another_norm, running_site, site_obstacle
 
-_FORMAT_1_HOOK_ID = -0x4C524E
 # Waiting costs more than it saves on fewer elements; see docs/contributing/benchmarks.md.
 _FEWEST_IN_TRAINING = 1 << 17
 _FEWEST_IN_INFERENCE = 1 << 21
@@ -60,17 +61,12 @@ class Plan:
         is_known = isinstance(x, Tensor) and type(x.numel()) is int
         if not is_known or tail.side_input is not None or tail.activation:
             return run(call)
-        is_training = records_gradient(call) or (norm.of_input and norm.groups is None)
+        is_training = records_gradient(call) or (norm.of_input and isinstance(norm, BatchNorm))
         fewest = self.fewest_in_training if is_training else self.fewest_in_inference
         self.last_input_was_small = is_small = x.numel() < fewest
         if not is_small and _may_wait(layer, self, call):
             return wait_for_activation(call, layer._original_keeps_input)
         return run(call)
-
-    @classmethod
-    def of_earlier_format(cls) -> "Plan":
-        """Formats 1 and 2 always waited in training."""
-        return cls(0, None)
 
     def __deepcopy__(self, memo: object) -> "Plan":
         plan = Plan(**self.sizes)
@@ -83,13 +79,6 @@ class Plan:
 
 def plan_of(layer: nn.Module) -> Plan | None:
     return layer._plan if isinstance(layer, NormLayer) and isinstance(layer._plan, Plan) else None
-
-
-def _restore_plan(layer: NormLayer) -> None:
-    if vars(layer).pop("_fusion_plan", None):  # format 2
-        layer._plan = Plan.of_earlier_format()
-    elif isinstance(sizes := vars(layer).get("_plan"), dict):
-        layer._plan = Plan(**sizes)
 
 
 def _finish_plans_in(model: nn.Module, is_running: bool = True) -> None:
@@ -117,9 +106,7 @@ def _finish_open_plans(layer: NormLayer, plan: Plan) -> None:
 
 
 def _may_wait(layer: NormLayer, plan: Plan, call: NormCall) -> bool:
-    if not (
-        _compat.CAN_FUSE and is_plain_eager((call.scale,)) and _compat.has_no_ops_of_its_own(call.x)
-    ):
+    if not (is_plain_eager((call.scale,)) and _compat.has_no_ops_of_its_own(call.x)):
         return False
     if _compat.is_between_compiled_graphs() or not has_fixed_statistics(call.norm):
         return False
@@ -134,7 +121,7 @@ def _may_wait(layer: NormLayer, plan: Plan, call: NormCall) -> bool:
     waits = not _compat.has_global_hooks() and any(
         other[:3] == site[:3] and site_obstacle(owner, other) is None for other in plan.sites
     )
-    if _memory.other_hooks() is None:
+    if other_hooks() is None:
         return waits
     decisions = _first_runs.setdefault(layer, {})
     if not _compat.is_in_backward():
@@ -142,17 +129,4 @@ def _may_wait(layer: NormLayer, plan: Plan, call: NormCall) -> bool:
     return decisions.get(site, waits and not plan.tried)  # it may have been open at the first run
 
 
-def drop_format_1_plan(owner: nn.Module) -> bool:
-    """Format 1 kept a module's plan in two hooks. Returns whether it had them."""
-    _compat.remove_forward_hook(owner, _compat.hooks_of(owner), _FORMAT_1_HOOK_ID)
-    return (
-        _compat.remove_forward_hook(owner, _compat.pre_hooks_of(owner), _FORMAT_1_HOOK_ID)
-        is not None
-    )
-
-
-def has_format_1_plan(owner: nn.Module) -> bool:
-    return _FORMAT_1_HOOK_ID in _compat.pre_hooks_of(owner)
-
-
-NormLayer._after_loading.append(_restore_plan)
+NormLayer._make_plan = Plan

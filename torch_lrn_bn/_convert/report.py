@@ -3,7 +3,7 @@
 from torch import nn
 
 from .._graph.kinds import is_normalization
-from .._graph.report import (  # earlier pickles of reports name them here
+from .._graph.report import (
     ConversionReport,
     LayerReport,
 )
@@ -11,7 +11,7 @@ from ..nn._handled import Handled
 from ..nn._norm import NormLayer
 from . import layers
 from .analysis import Analysis, analyze
-from .plan import has_format_1_plan, plan_of
+from .plan import plan_of
 from .sites import site_obstacle
 
 
@@ -26,7 +26,7 @@ def conversion_report(model: nn.Module) -> ConversionReport:
     Returns:
         A report on the normalization layers of every kind. Print it for a table.
     """
-    layers.check_is_module(model)
+    layers.check_and_upgrade(model)
     analysis = analyze(model)
     return ConversionReport(
         tuple(
@@ -49,8 +49,7 @@ def _describe(name: str, layer: nn.Module, analysis: Analysis) -> LayerReport:
         return LayerReport(name, True, step.name, None)
     patterns, reason = set(), str(analysis.refusals.get(layer, "no traced forward calls it"))
     for site, owner, pattern in analysis.sites.get(layer, ()):
-        is_planned = (plan := plan_of(layer)) is not None and (plan.is_open or site in plan.sites)
-        if not (is_planned or has_format_1_plan(owner)):
+        if (plan := plan_of(layer)) is None or not (plan.is_open or site in plan.sites):
             reason = "convert(model, fuse=True) would fuse it"
         elif obstacle := site_obstacle(owner, site):
             reason = obstacle

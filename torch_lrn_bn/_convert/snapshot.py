@@ -4,6 +4,8 @@ import contextlib
 import copy
 import dis
 import functools
+import inspect
+import logging
 import re
 import threading
 import types
@@ -17,6 +19,7 @@ from torch.fx.proxy import TraceError
 
 from .. import _compat
 from .branches import is_users_package
+from .stand_in import SHARED
 
 _DEPTH = 4
 _MOST_ITEMS = 1000  # that are followed further
@@ -32,10 +35,18 @@ def _may_write(code: types.CodeType) -> bool:
     return stores or any(map(_WRITERS.fullmatch, code.co_names))
 
 
+class WouldDisturb(BaseException):
+    """The forward reaches what cannot be put back, such as a lock that its running call holds.
+
+    No `except Exception` in a forward may stop it.
+    """
+
+
 class Snapshot:
     """Holds each piece of state as it was before the first function that names it ran."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_running: bool) -> None:
+        self._is_running = is_running
         self._undo = contextlib.ExitStack()
         self._may_write = False
         self._seen: dict[object, object] = {}  # each value keeps the id in its key in use
@@ -102,6 +113,8 @@ class Snapshot:
             return [value.__func__, getattr(value, "__self__", None)]
         elif isinstance(value, nn.Module | types.SimpleNamespace) or _users_namespaces(type(value)):
             return [getattr(value, "__dict__", None)]
+        elif self._is_running and not _is_inert(value):
+            raise WouldDisturb
         return ()
 
     def _note_array(self, array: Any) -> None:
@@ -110,6 +123,12 @@ class Snapshot:
                 self._undo.callback(array.__setitem__, ..., array.copy())
         elif _compat.is_only_its_memory(array) and array.numel() <= _MOST_ELEMENTS:
             self._undo.callback(_restore_tensor, array, array.detach().clone())
+
+
+def _is_inert(value: object) -> bool:
+    is_code = inspect.isroutine(value) or hasattr(type(value), "__get__")
+    is_constant = isinstance(value, (*SHARED, frozenset, logging.Logger))
+    return is_code or is_constant or type(value).__module__ == "typing"
 
 
 def _users_namespaces(value: type | types.ModuleType) -> list[Any]:

@@ -9,7 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,11 +17,10 @@ from torch import Tensor, fx, nn
 from torch.fx.proxy import Attribute, GraphAppendingTracer, TraceError
 
 from .. import _compat
-from .._graph.chains import IN_PLACE_OPERATORS, step_of
+from .._graph.calls import IN_PLACE_OPERATORS, step_of
 from ..nn._norm import NormLayer
 from .branches import Branch, Read, is_users, watch
 from .placeholder import autograd_state
-from .shared_state import WouldDisturb, reaches_shared_state
 from .sites import BranchGuard, Path, branch_key, stack_within
 from .snapshot import Snapshot
 from .stand_in import StandIns
@@ -123,8 +122,6 @@ class Trace(GraphAppendingTracer):
         is_running: bool,
     ) -> None:
         super().__init__(fx.Graph())
-        self._is_running = is_running
-        self._local_functions: set[CodeType] = set()
         self.choices = list(choices)
         self.branch_points: list[object] = []
         self.events: list[nn.Module | BranchGuard | str] = []
@@ -138,7 +135,7 @@ class Trace(GraphAppendingTracer):
         self._waiting: dict[fx.Node, weakref.ref[fx.Proxy]] = {}
         self._optional: dict[str, tuple[object, object]] = {}  # each default, and what was passed
         self._tested: set[str | None] = set()
-        self._shared = Snapshot()
+        self._shared = Snapshot(is_running)
 
         self._stand_ins = StandIns(self._unknown)
         self.copy = self._stand_ins.of(owner)
@@ -206,10 +203,6 @@ class Trace(GraphAppendingTracer):
         modules = [value for value in frame.f_locals.values() if isinstance(value, nn.Module)]
         if any(id(module) in self._stand_ins.copies for module in modules):
             raise TraceError("it reaches the model through a global")
-        if self._is_running:
-            if reaches_shared_state(frame, modules, frame.f_code in self._local_functions):
-                raise WouldDisturb
-            self._local_functions |= {c for c in frame.f_code.co_consts if inspect.iscode(c)}
         self._shared.note(frame, modules)
         name = frame.f_code.co_name
         is_method = any(hasattr(type(module), name) for module in modules)

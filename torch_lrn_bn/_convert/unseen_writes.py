@@ -6,8 +6,14 @@ layers do. Traces do not tell whose memory it reaches, so one is enough to leave
 
 from torch import fx
 
-from .._graph.calls import FRESH, REVEALING, name_of_call
-from .._graph.chains import is_torchs, reads_metadata, writes_in_place
+from .._graph.calls import (
+    FRESH,
+    REVEALING,
+    is_torchs,
+    name_of_call,
+    reads_metadata,
+    writes_in_place,
+)
 from .tracing import Trace
 
 _WRITING_COLLECTIVES = ("all_reduce", "broadcast", "reduce", "recv", "irecv", "scatter")

@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import re
+import sys
 import warnings
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import NamedTuple
 
 from torch import Tensor, fx, nn
@@ -15,7 +17,6 @@ from torch import Tensor, fx, nn
 from .. import _compat
 from .kinds import has_kernel, is_normalization, no_kernel_for
 from .report import ConversionReport, LayerReport
-from .running import running_modules
 
 LEFT_TO_INDUCTOR = "Inductor can fold it into its neighbours"
 NO_KERNEL_FOR_KIND = "there is no kernel for its kind"
@@ -66,6 +67,15 @@ def origin_of(node: fx.Node) -> tuple[str, type | None, str]:
     path = re.sub(r"^L\['(self|fn)'\]|\._modules|\.__dict__\['_modules'\]|getattr\(", "", path)
     path = re.sub(r"___stack\d+", getattr(cls, "__name__", ""), re.sub(r"^[LG]\[", "", path))
     return ".".join(re.findall(r"\w+", path)), cls, key.partition("@")[0]
+
+
+def running_modules() -> Iterator[nn.Module]:
+    """In this thread, from the innermost outwards."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is nn.Module.__call__.__code__:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
 
 
 def _compiled_modules() -> list[nn.Module]:

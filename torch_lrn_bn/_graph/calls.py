@@ -1,10 +1,12 @@
-"""What torch's calls return, by their names."""
+"""What a graph's node calls, and what that returns and writes to."""
 
-from torch import fx
+import inspect
+import operator
+from collections.abc import Callable
 
+from torch import Tensor, fx
 
-def name_of_call(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
+from .._ops.norm.steps import IDENTITY, Step, classify
 
 
 def names(text: str) -> frozenset[str]:
@@ -38,3 +40,62 @@ VIEWS = DROPOUTS | names(
 )
 # Through what these give, a tensor can be written to where autograd does not see it.
 REVEALING = names("data data_ptr numpy storage untyped_storage set_ __dlpack__ __array__")
+# A norm's output has these in common with its input.
+METADATA = ("shape", "ndim", "dtype", "device", "size", "dim", "numel")
+IN_PLACE_OPERATORS = [
+    getattr(operator, f"i{name}")
+    for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+] + [operator.setitem]
+_OWN_MODULES = (
+    *("torch", "torch.functional", "torch.nn.functional", "torch._C._nn"),
+    *("_operator", "builtins", "math"),
+)
+
+
+def name_of_call(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def function_of(node: fx.Node) -> Callable[..., Tensor] | None:
+    if node.op == "call_method":
+        return getattr(Tensor, str(node.target), None)
+    return node.target if callable(node.target) else None
+
+
+def step_of(node: fx.Node) -> Step | None:
+    return classify(function_of(node), node.args, node.kwargs)
+
+
+def reads_metadata(node: fx.Node) -> bool:
+    return (node.args[1] if node.target is getattr else node.target) in METADATA
+
+
+def is_torchs(node: fx.Node) -> bool:
+    """Whether it calls one of torch's or Python's own functions, whose name tells if it writes."""
+    if node.op == "call_method":
+        return hasattr(Tensor, str(node.target)) and node.target not in ("__call__", "backward")
+    is_function = inspect.isfunction(node.target) or inspect.isbuiltin(node.target)
+    return node.op == "call_function" and is_function and node.target.__module__ in _OWN_MODULES
+
+
+def writes_in_place(node: fx.Node) -> bool:
+    if node.op not in ("call_function", "call_method"):
+        return False
+    if (step := step_of(node)) is not None:
+        return step.in_place and step is not IDENTITY
+    name = name_of_call(node)
+    return (
+        node.target in IN_PLACE_OPERATORS
+        or name.endswith("_")
+        or node.kwargs.get("inplace", False) is not False
+        or _is_positionally_in_place(node)
+        or "out" in node.kwargs
+    )
+
+
+def _is_positionally_in_place(node: fx.Node) -> bool:
+    """As torch's modules call its functions."""
+    if not inspect.isfunction(node.target):
+        return False
+    given = dict(zip(inspect.signature(node.target).parameters, node.args, strict=False))
+    return given.get("inplace", False) is not False

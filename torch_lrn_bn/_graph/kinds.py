@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from .. import _compat, nn
 from .._compat import holds_tensors
 from .._ops.batch_norm import BatchNorm
-from .._ops.group_norm import GroupNorm
+from .._ops.group_norm import GroupNorm, InstanceNorm
 from .._ops.norm.kind import Norm
 from .._ops.norm.running_stats import Tracking
 from ..nn._handled import handled_class
@@ -33,6 +33,7 @@ class Kind:
     function: Callable[..., Tensor]  # torch's
     base: type  # of torch's layers
     drop_ins: Mapping[type, type]
+    ops: tuple[str, ...]  # those that compute its output; the public one first
     # What the function's arguments, by name, come to; None if they are unusual. LRN has neither,
     # as it takes no add or activation.
     norm_of: Callable[[Arguments], Norm | None] | None = None
@@ -49,12 +50,12 @@ def _batch_norm(a: Arguments) -> Norm | None:
 
 
 def _group_norm(a: Arguments) -> Norm:
-    return GroupNorm(a["eps"], 1, groups=a["num_groups"])
+    return GroupNorm(a["eps"], 1, num_groups=a["num_groups"])
 
 
 def _instance_norm(a: Arguments) -> Norm | None:
     norm = _batch_norm({**a, "training": a["use_input_stats"]})
-    return GroupNorm(a["eps"], 1, True, norm.tracking) if norm and norm.of_input else norm
+    return InstanceNorm(a["eps"], 1, True, norm.tracking) if norm and norm.of_input else norm
 
 
 def _namesakes(*names: str) -> dict[type, type]:
@@ -63,31 +64,40 @@ def _namesakes(*names: str) -> dict[type, type]:
 
 KINDS = (
     Kind(
-        "batch norm",
+        BatchNorm.name,
         F.batch_norm,
         _compat.BatchNorm,
         _namesakes("BatchNorm1d", "BatchNorm2d", "BatchNorm3d", "SyncBatchNorm"),
+        ("fused_batch_norm", "_fused_batch_norm_layer", "_fused_batch_norm_output"),
         _batch_norm,
         laid_out_as_by_torch,
     ),
     Kind(
-        "group norm",
+        GroupNorm.name,
         F.group_norm,
         torch.nn.GroupNorm,
         _namesakes("GroupNorm"),
+        ("fused_group_norm",),
         _group_norm,
         laid_out_as_by_group_norm,
     ),
     Kind(
-        "instance norm",
+        InstanceNorm.name,
         F.instance_norm,
         _compat.InstanceNorm,
         _namesakes("InstanceNorm1d", "InstanceNorm2d", "InstanceNorm3d"),
+        ("fused_group_norm",),
         _instance_norm,
         laid_out_as_by_instance_norm,
         keeps_parameters=False,
     ),
-    Kind("LRN", F.local_response_norm, torch.nn.LocalResponseNorm, _namesakes("LocalResponseNorm")),
+    Kind(
+        "LRN",
+        F.local_response_norm,
+        torch.nn.LocalResponseNorm,
+        _namesakes("LocalResponseNorm"),
+        ("lrn",),
+    ),
 )
 BY_FUNCTION: dict[object, Kind] = {kind.function: kind for kind in KINDS}
 DROP_INS = {stock: ours for kind in KINDS for stock, ours in kind.drop_ins.items()}

@@ -57,16 +57,16 @@ class SaveMemoryHook:
         elif (call := _running.call) is not None and call.module is module:
             call.depth -= 1
             if call.depth == 0:
-                _close(call, is_complete=sys.exc_info()[1] is None)
+                _close(call, sys.exc_info()[0])
 
     def _enter(self, module: nn.Module, frame: FrameType) -> None:
         if (call := _running.call) is not None:
             if _is_within(frame, call.frame):
                 call.depth += call.module is module
                 return
-            _close(call, is_complete=False)  # torch runs no hook after a KeyboardInterrupt
+            _close(call, KeyboardInterrupt)  # after which torch runs no hook
         block = Block(self._notice)
-        block.open()
+        block.__enter__()
         _running.call = _Call(module, block, frame)
 
 
@@ -76,9 +76,9 @@ def _is_within(frame: FrameType | None, outer: FrameType) -> bool:
     return frame is outer
 
 
-def _close(call: _Call, is_complete: bool) -> None:
+def _close(call: _Call, error: object) -> None:
     _running.call = None
-    call.block.close(is_complete)
+    call.block.__exit__(error)
 
 
 def attach(model: nn.Module) -> None:
@@ -89,6 +89,4 @@ def attach(model: nn.Module) -> None:
 
 def detach(model: nn.Module) -> None:
     for module in model.modules():
-        for hooks in _compat.pre_hooks_of(module), _compat.hooks_of(module):
-            for hook_id in [key for key, hook in hooks.items() if isinstance(hook, SaveMemoryHook)]:
-                _compat.remove_forward_hook(module, hooks, hook_id)
+        _compat.remove_forward_hooks(module, lambda _, hook: isinstance(hook, SaveMemoryHook))

@@ -28,7 +28,7 @@ class SavedMemory:
         """Of the distinct tensors that backward would have kept, and now does not."""
         if is_dynamo_compiling():  # or the count would become a constant
             return torch.compiler.disable(_bytes_of)(self)
-        return _bytes_of(self)
+        return self._tally.bytes
 
     def __repr__(self) -> str:
         return f"SavedMemory(bytes={self.bytes})"
@@ -65,41 +65,46 @@ def _obstacle() -> str | None:
 
 
 class Block:
-    """Without a `notice`, it never warns."""
-
-    def __init__(self, notice: Notice | None = None, saved: SavedMemory | None = None) -> None:
-        self._notice, self.saved = notice, saved or SavedMemory()
+    """Without a `notice`, it never warns. A forward pass may go on after one, in another graph."""
 
     @_compat.never_a_compiled_frame
-    def open(self, obstacle: str | None = None) -> None:
-        self._is_outermost, self._obstacle = not state.tallies, obstacle or _obstacle()
-        self._hooks = None
+    def __init__(
+        self,
+        notice: Notice | None = None,
+        saved: SavedMemory | None = None,
+        obstacle: str | None = None,
+        ends_the_pass: bool = True,
+    ) -> None:
+        self._notice, self._saved = None if state.tallies else notice, saved or SavedMemory()
+        self._obstacle, self._ends_the_pass = obstacle or _obstacle(), ends_the_pass
+        self._hooks = contextlib.ExitStack()
+
+    @_compat.never_a_compiled_frame
+    def __enter__(self) -> SavedMemory:
         if self._obstacle is None and _compat.saved_tensor_hooks() is None:
-            self._hooks = torch.autograd.graph.saved_tensors_hooks(*hooks())
-            self._hooks.__enter__()
-        self._tally = self.saved._tally = Tally()
+            self._hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(*hooks()))
+        self._tally = self._saved._tally = Tally()
         state.tallies.append(self._tally)
         open_blocks.append(None)
+        return self._saved
 
     @_compat.never_a_compiled_frame
-    def close(self, is_complete: bool, ends_the_pass: bool = True) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         open_blocks.pop()
         state.tallies[:] = [tally for tally in state.tallies if tally is not self._tally]
         state.newest = None
-        if self._hooks is not None:
-            self._hooks.__exit__()
-        is_whole = self._is_outermost and self._notice is not None
-        settle(pass_has_ended=is_whole and ends_the_pass)
-        if is_complete and self._is_outermost and self._notice is not None:
-            self._report_to(self._notice, ends_the_pass)
+        self._hooks.close()
+        settle(pass_has_ended=self._notice is not None and self._ends_the_pass)
+        if error is None and self._notice is not None:
+            self._report_to(self._notice)
 
-    def _report_to(self, notice: Notice, ends_the_pass: bool) -> None:
+    def _report_to(self, notice: Notice) -> None:
         records = torch.is_grad_enabled() if self._obstacle else self._tally.has_packed
         is_captured = _compat.is_exporting() or _compat.is_jit_tracing()
         if records and not (is_captured or _compat.is_in_backward()):
             self._tally.obstacle = self._obstacle or self._tally.obstacle
             notice.add(self._tally)
-            if ends_the_pass or self._obstacle:
+            if self._ends_the_pass or self._obstacle:
                 notice.end_pass()
 
 
@@ -132,7 +137,7 @@ def save_memory() -> Iterator[SavedMemory]:
         mark_graph()
         yield IN_GRAPH
         return
-    with saving_block(_notice_of_caller()) as saved:
+    with Block(_notice_of_caller()) as saved:
         yield saved
 
 
@@ -140,20 +145,3 @@ def save_memory() -> Iterator[SavedMemory]:
 def _notice_of_caller() -> Notice:
     frame = sys._getframe(3)  # beyond the generator and its `__enter__`
     return _notice_at(frame.f_code.co_filename, frame.f_lineno)
-
-
-@contextlib.contextmanager
-def saving_block(notice: Notice | None = None) -> Iterator[SavedMemory]:
-    block, is_complete = _new_block(notice), False
-    try:
-        yield block.saved
-        is_complete = True
-    finally:
-        block.close(is_complete)
-
-
-@_compat.never_a_compiled_frame
-def _new_block(notice: Notice | None) -> Block:
-    block = Block(notice)
-    block.open()
-    return block

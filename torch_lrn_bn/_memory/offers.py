@@ -25,15 +25,18 @@ Held = weakref.WeakKeyDictionary[UntypedStorage, Recipe]
 
 
 def offer_recipe(
-    ctx: Any,
+    edges: Sequence[object],
     output: Tensor,
     compute: Callable[..., Tensor],
     x: Tensor,
     side_input: Tensor | None,
     saves_side_input: bool = False,
 ) -> None:
-    """From a Function that saves `x`, where `is_saving()`: compute(x[, side_input]) is `output`."""
-    if not ctx.next_functions:  # it records nothing, as under no_grad, so x would not be kept
+    """From a Function that saves `x`, where `is_saving()`: compute(x[, side_input]) is `output`.
+
+    `edges` are its `next_functions`.
+    """
+    if not edges:  # it records nothing, as under no_grad, so x would not be kept
         note(NO_GRADIENT)
         return
     given = (output, x) if side_input is None else (output, x, side_input)
@@ -70,24 +73,33 @@ class CheapOp:
     """A pure function of a graph, whose result may get a recipe."""
 
     name: str
-    function: Callable[..., Any]
+    function: Callable[..., Tensor]
     stays_unchanged: Sequence[bool]  # of each tensor that it is given: nothing can overwrite it
     result_stays_unchanged: bool
     may_be_saved: bool  # its result, by a later op
 
-    def call(self, held: Held, *args: Any, **kwargs: Any) -> Any:
-        packed: list[Packed] = []
-        state.packed = packed
-        try:
-            result = self.function(*args, **kwargs)
-        finally:
-            state.packed = None
-        if type(result) is Tensor and result.numel() >= _FEWEST_ELEMENTS:
-            self._offer(held, result, packed, args, kwargs)
-        return result
+    def as_function(self) -> Callable[..., object]:
+        """A graph can call a function, but no method of an object."""
+
+        def cheap_op(held: Held, *args: object, **kwargs: object) -> object:
+            packed = state.packed = list[Packed]()
+            try:
+                result = self.function(*args, **kwargs)
+            finally:
+                state.packed = None
+            if type(result) is Tensor and result.numel() >= _FEWEST_ELEMENTS:
+                self._offer(held, result, packed, args, kwargs)
+            return result
+
+        return cheap_op
 
     def _offer(
-        self, held: Held, result: Tensor, packed: list[Packed], args: Any, kwargs: Mapping[str, Any]
+        self,
+        held: Held,
+        result: Tensor,
+        packed: list[Packed],
+        args: object,
+        kwargs: Mapping[str, object],
     ) -> None:
         tensors = [plain(tensor) for tensor in tensors_in((args, kwargs))]
         operands = [tensor for tensor in tensors if tensor is not None]
@@ -179,7 +191,7 @@ def _redirect(packed: Packed, tensor: Tensor, recipe: Recipe, storage: UntypedSt
 class _MaxPooling:
     """It is slow, so the call that gives the output again keeps the indices, which are due next."""
 
-    def __init__(self, with_indices: Callable[..., Any], dtype: torch.dtype) -> None:
+    def __init__(self, with_indices: Callable[..., Tensor], dtype: torch.dtype) -> None:
         # Autocast widens the input of some of torch's poolings, but not of their twins here.
         self._with_indices = lambda x: with_indices(x.to(dtype))
         self._indices: Tensor | None = None
@@ -194,10 +206,10 @@ class _MaxPooling:
 
 
 def _computation(
-    function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], device: str
+    function: Callable[..., Tensor], args: Any, kwargs: Any, device: str
 ) -> Callable[..., Tensor]:
     """The call as a function of its tensors, which it does not hold, under the present autocast."""
-    blanks = map_aggregate((args, dict(kwargs)), lambda v: _BLANK if isinstance(v, Tensor) else v)
+    blanks: Any = map_aggregate((args, kwargs), lambda v: _BLANK if isinstance(v, Tensor) else v)
     autocast = (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
 
     def compute(*tensors: Tensor) -> Tensor:

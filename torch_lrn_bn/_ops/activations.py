@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,16 +10,16 @@ from torch import Tensor, nn
 
 DEFAULT_SLOPE = 0.01
 # Takes the value before the activation, and the negative slope.
-Formula = Callable[[Tensor, float], Any]
+Formula = Callable[[Tensor, float], Tensor]
 
 
 @dataclass(frozen=True)
 class Spelling:
     """A call that means the activation, if its arguments are as `requires` says."""
 
-    function: Callable[..., Any]
-    parameters: Mapping[str, Any] = field(default_factory=dict)  # after the input, with defaults
-    requires: Mapping[str, Any] = field(default_factory=dict)
+    function: Callable[..., Tensor]
+    parameters: Mapping[str, object] = field(default_factory=dict)  # after the input, with defaults
+    requires: Mapping[str, object] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -45,12 +44,12 @@ class Activation:
         return dy if self.flat is None else torch.where(self.flat(z, negative_slope), 0.0, dy)
 
 
-def _gated_slope(z: Tensor, u: Tensor, du: Any) -> Tensor:
+def _gated_slope(z: Tensor, u: Tensor, du: Tensor | int) -> Tensor:
     """Of z * sigmoid(u), as is the next."""
     return u.sigmoid() * (1 + z * du * (-u).sigmoid())
 
 
-def _gated_curvature(z: Tensor, u: Tensor, du: Any, ddu: Any) -> Tensor:
+def _gated_curvature(z: Tensor, u: Tensor, du: Tensor | int, ddu: Tensor | int) -> Tensor:
     gate, rest = u.sigmoid(), (-u).sigmoid()
     return gate * rest * (2 * du + z * (ddu + du * du * (rest - gate)))
 

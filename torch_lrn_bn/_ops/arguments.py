@@ -8,6 +8,8 @@ from torch.fx import Proxy
 
 from .activations import ACTIVATIONS, DEFAULT_SLOPE, LEAKY_RELU
 
+NARROW = (torch.float16, torch.bfloat16)
+FLOATS = (torch.float32, torch.float64, *NARROW)
 _CHANNEL_DIMS = {"NHWC": -1, "NDHWC": -1, "NWC": -1, "NCHW": 1, "NCDHW": 1, "NCW": 1}
 
 
@@ -35,9 +37,7 @@ def check_slope_is_used(negative_slope: float | Tensor, activation: int) -> None
         )
 
 
-def slope_arguments(
-    negative_slope: float | Tensor, activation: int, x: Tensor
-) -> tuple[float, Tensor | None]:
+def slope_arguments(negative_slope: float | Tensor, x: Tensor) -> tuple[float, Tensor | None]:
     """The ops' negative_slope and negative_slopes. A tensor of one value is taken like a number."""
     if isinstance(negative_slope, Proxy):
         return DEFAULT_SLOPE, cast(Tensor, negative_slope.reshape(-1))
@@ -45,8 +45,6 @@ def slope_arguments(
         return negative_slope, None
     if negative_slope.numel() != 1:
         return DEFAULT_SLOPE, widened_under_autocast(negative_slope, x)
-    if activation != LEAKY_RELU and not negative_slope.requires_grad:
-        return DEFAULT_SLOPE, None
     slopes = negative_slope if negative_slope.dim() == 1 else negative_slope.reshape(1)
     if isinstance(x, Tensor) and slopes.dtype not in (x.dtype, torch.float32):
         slopes = slopes.to(statistics_dtype(x))
@@ -60,8 +58,7 @@ def is_autocast(x: Tensor) -> bool:
 def widened_under_autocast(vector: Tensor | None, x: Tensor) -> Tensor | None:
     """A scale that a linear layer has made has 16 bits there, whatever x has."""
     if isinstance(vector, Tensor) and isinstance(x, Tensor) and vector.dtype != x.dtype:
-        is_narrow = vector.dtype in (torch.float16, torch.bfloat16)
-        return vector.float() if is_narrow and is_autocast(x) else vector
+        return vector.float() if vector.dtype in NARROW and is_autocast(x) else vector
     return vector
 
 

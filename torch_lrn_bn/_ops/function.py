@@ -6,35 +6,44 @@ from typing import Any, ClassVar, NoReturn
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.autograd.function import FunctionCtx
 
 from .. import _compat
 from .._compat import OpOverload
-from .dispatch import call_below_autograd, is_plain_eager
+from .dispatch import Kernel, call_below_autograd, is_plain_eager
 from .standard import call_op, register_autograd_kernel
 
 Gradients = tuple[Tensor | None, ...]
+Inputs = tuple[Any, ...]  # an op's arguments, or their tangents, in the schema's order
+
+
+class Context(FunctionCtx):
+    """What autograd passes as `ctx`."""
+
+    saved_tensors: Inputs
+    needs_input_grad: tuple[bool, ...]
+    next_functions: tuple[object, ...]
+    rest: Inputs  # what backward needs besides the saved tensors
+    names: tuple[str, ...]  # of the arguments
+    call: list[Inputs]
 
 
 class OpFunction(torch.autograd.Function):
     """The derivatives of `_op`, whose arguments `apply` takes.
 
-    `apply` calls the op, whose Autograd kernel runs `forward` and `setup_context`, and records
-    `backward`. Forward mode uses `_tangents`.
+    `apply` calls the op, whose Autograd kernel runs `setup_context` and records `backward`.
+    Forward mode uses `_tangents(inputs, output, tangents)`.
     """
 
     _op: ClassVar[OpOverload]
     _registered: ClassVar[type]
+    _tangents: ClassVar[Kernel]
 
     @classmethod
-    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+    def apply(cls, *args: object, **kwargs: object) -> Any:
         if cls is cls._registered:
             return cls._op(*args, **kwargs)
         return super().apply(*args, **kwargs)  # a user's subclass, with derivatives of its own
-
-    @staticmethod
-    def _tangents(inputs: tuple[Any, ...], output: Any, tangents: tuple[Any, ...]) -> Any:
-        """The outputs' tangents. An input without a tangent has None."""
-        raise NotImplementedError
 
 
 def backward_is_differentiated() -> bool:
@@ -42,17 +51,17 @@ def backward_is_differentiated() -> bool:
     return torch.is_grad_enabled() or _compat.is_transformed()
 
 
-def call_grad_op(op: OpOverload, *args: Any) -> Any:
+def call_grad_op(op: OpOverload, *args: object) -> Tensor:
     return op(*args) if backward_is_differentiated() else call_below_autograd(op, *args)
 
 
-def needs_derivative(args: tuple[Any, ...]) -> bool:
+def needs_derivative(args: Inputs) -> bool:
     if _compat.is_transformed():
         return torch.is_grad_enabled() or _compat.forward_grad_is_enabled()
     return torch.is_grad_enabled() and any(isinstance(a, Tensor) and a.requires_grad for a in args)
 
 
-def _primal(value: Any) -> Any:
+def _primal(value: object) -> object:
     return forward_ad.unpack_dual(value, level=0).primal if isinstance(value, Tensor) else value
 
 
@@ -63,19 +72,16 @@ def kernel_of(function: type[OpFunction]) -> Callable[..., Any]:
     tracers see the op rather than the Function. `forward` runs outside the recording, which turns
     both grad modes off: the outer levels of nested transforms must see them as the caller set them.
     """
-    run = function.forward
-    if run is OpFunction.forward:
-        run = lambda *args: call_below_autograd(function._op, *args)  # noqa: E731
 
-    def forward(ctx: Any, *inputs_then_call: Any) -> Any:
+    def forward(ctx: Context, *inputs_then_call: list[Inputs]) -> object:
         ctx.call = inputs, output = inputs_then_call[-1]
         function.setup_context(ctx, inputs, output)
         return output
 
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+    def backward(ctx: Context, *grads: Tensor) -> Gradients:
         return (*function.backward(ctx, *grads), None)
 
-    def jvp(ctx: Any, *tangents: Any) -> Any:
+    def jvp(ctx: Context, *tangents: Tensor | None) -> object:
         inputs, output = ctx.call
         # torch turns forward mode off in here, which would make jvp(jvp(f)) silently zero.
         with _compat.set_forward_grad_enabled(True):
@@ -85,8 +91,8 @@ def kernel_of(function: type[OpFunction]) -> Callable[..., Any]:
         function.__name__, forward=forward, backward=backward, jvp=jvp
     )
 
-    def kernel(*args: Any) -> Any:
-        output = run(*args)
+    def kernel(*args: object) -> object:
+        output = call_below_autograd(function._op, *args)
         if not needs_derivative(args):
             return output
         call = [args, output]
@@ -101,12 +107,11 @@ def kernel_of(function: type[OpFunction]) -> Callable[..., Any]:
     return kernel
 
 
-def register(
-    function: type[OpFunction], kernel: Callable[..., Any] | None = None
-) -> Callable[..., Any]:
+def register(function: type[OpFunction], kernel: Kernel | None = None) -> Callable[..., Any]:
     """Returns a callable that does what the op does given all its arguments, with less overhead."""
     op, run = function._op, kernel or kernel_of(function)
     function._registered = function
+    function.forward = staticmethod(lambda *args: call_below_autograd(op, *args))  # type: ignore[method-assign]
     register_autograd_kernel(op, run)
     return lambda *args: run(*args) if is_plain_eager(args) else call_op(op, *args)
 
@@ -114,7 +119,7 @@ def register(
 def register_without_derivative(op: OpOverload) -> None:
     """Makes asking for a derivative of `op` an error, where torch's default would give zeros."""
 
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError(f"{op.name()} has no derivative")
 
     class NoDerivative(OpFunction):

@@ -2,7 +2,7 @@
 
 import torch
 
-from .in_graph import run_in_graph
+from .norm.call import run_in_graph
 
 __all__ = ["run_in_graph"]
 

@@ -1,14 +1,12 @@
 """relu and relu_grad."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from .checks import Checks
-from .dispatch import call_below_autograd, ops, register_fake, register_vmap
-from .function import OpFunction, call_grad_op, register
-from .standard import register_standard_form
+from .dispatch import ops
+from .function import Context, Gradients, Inputs, OpFunction, call_grad_op, register
+from .rules import register_rules
 
 _relu = ops.relu.default
 _relu_grad = ops.relu_grad.default
@@ -20,19 +18,15 @@ class ReluFunction(OpFunction):
     _op = _relu
 
     @staticmethod
-    def forward(features: Tensor) -> Tensor:
-        return call_below_autograd(_relu, features)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: Inputs, output: Tensor) -> None:
         ctx.save_for_backward(output)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor]:
+    def backward(ctx: Context, dy: Tensor) -> tuple[Tensor]:
         return (call_grad_op(_relu_grad, dy, *ctx.saved_tensors),)
 
     @staticmethod
-    def _tangents(inputs: tuple[Any, ...], output: Tensor, tangents: tuple[Any, ...]) -> Tensor:
+    def _tangents(inputs: Inputs, output: Tensor, tangents: Inputs) -> Tensor:
         return _relu_grad(tangents[0].to(output.dtype), output)
 
 
@@ -42,12 +36,12 @@ class ReluGradFunction(OpFunction):
     _op = _relu_grad
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    def setup_context(ctx: Context, inputs: Inputs, output: Tensor) -> None:
         _, features = inputs
         ctx.save_for_backward(features)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
         (features,) = ctx.saved_tensors
         return (
             _relu_grad(grad, features) if ctx.needs_input_grad[0] else None,
@@ -55,7 +49,7 @@ class ReluGradFunction(OpFunction):
         )
 
     @staticmethod
-    def _tangents(inputs: tuple[Any, ...], output: Tensor, tangents: tuple[Any, ...]) -> Tensor:
+    def _tangents(inputs: Inputs, output: Tensor, tangents: Inputs) -> Tensor:
         (_, features), (gradients_dot, _) = inputs, tangents
         return _relu_grad(gradients_dot.to(output.dtype), features)
 
@@ -76,9 +70,5 @@ def _standard_relu_grad(gradients: Tensor, features: Tensor) -> Tensor:
 
 call_relu = register(ReluFunction)
 register(ReluGradFunction)
-register_fake(_relu, _fake_relu)
-register_fake(_relu_grad, _fake_relu_grad)
-register_standard_form(_relu, torch.relu)
-register_standard_form(_relu_grad, _standard_relu_grad)
-for _op in (_relu, _relu_grad):
-    register_vmap(_op, lambda op, args: op(**args))
+register_rules(_relu, _fake_relu, lambda op, args: op(**args), torch.relu)
+register_rules(_relu_grad, _fake_relu_grad, lambda op, args: op(**args), _standard_relu_grad)

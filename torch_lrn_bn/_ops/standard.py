@@ -4,7 +4,6 @@ torch's ONNX exporters take a custom op's translation only as an argument, so bo
 `call_op` and its Autograd kernel, come through here.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,34 +11,27 @@ from torch import Tensor
 
 from .._compat import OpOverload, current_decompositions, is_exporting_to_onnx
 from .activations import ACTIVATIONS
-from .dispatch import call_native, registry, with_defaults
+from .dispatch import Kernel, call_native, registry, with_defaults
 
-_FORMS: dict[OpOverload, Callable[..., Any]] = {}
-_ONNX_FORMS: dict[OpOverload, Callable[..., Any]] = {}
-
-
-def register_standard_form(
-    op: OpOverload, form: Callable[..., Any], for_onnx: Callable[..., Any] | None = None
-) -> None:
-    _FORMS[op] = with_defaults(op, form)
-    _ONNX_FORMS[op] = with_defaults(op, for_onnx or form)
+FORMS: dict[OpOverload, Kernel] = {}
+ONNX_FORMS: dict[OpOverload, Kernel] = {}
 
 
-def _onnx_form(op: OpOverload) -> Callable[..., Any]:
-    if op not in _ONNX_FORMS:
+def _onnx_form(op: OpOverload) -> Kernel:
+    if op not in ONNX_FORMS:
         raise NotImplementedError(f"{op.name()} has no ONNX form; export the model in eval mode")
-    return _ONNX_FORMS[op]
+    return ONNX_FORMS[op]
 
 
-def call_op(op: OpOverload, *args: Any) -> Any:
+def call_op(op: OpOverload, *args: object) -> Any:
     """Calls an op through the whole dispatcher."""
     return _onnx_form(op)(*args) if is_exporting_to_onnx() else call_native(op, *args)
 
 
-def register_autograd_kernel(op: OpOverload, kernel: Callable[..., Any]) -> None:
+def register_autograd_kernel(op: OpOverload, kernel: Kernel) -> None:
     complete = with_defaults(op, kernel)
 
-    def at_autograd_key(*args: Any) -> Any:
+    def at_autograd_key(*args: object) -> object:
         if is_exporting_to_onnx():
             return _onnx_form(op)(*args)
         # Further down, an op that mutates would already be hidden inside a functional wrapper.
@@ -50,7 +42,7 @@ def register_autograd_kernel(op: OpOverload, kernel: Callable[..., Any]) -> None
     registry.impl(op, at_autograd_key, "Autograd")
 
 
-def decompositions() -> dict[OpOverload, Callable[..., Any]]:
+def decompositions() -> dict[OpOverload, Kernel]:
     """A table that rewrites this package's ops in torch's own.
 
     Returns:
@@ -58,7 +50,7 @@ def decompositions() -> dict[OpOverload, Callable[..., Any]]:
         runs without this package. Merge it with `torch.export.default_decompositions()` to reach
         the core ATen ops as well.
     """
-    return dict(_FORMS)
+    return dict(FORMS)
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,15 +10,15 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _compat
 from .._compat import buffers_of, is_watched, parameters_of
-from .._ops.arguments import channel_dim_of, promote_under_autocast
+from .._ops.arguments import NARROW, channel_dim_of, promote_under_autocast
 from .._ops.batch_norm import BatchNorm
-from .._ops.batch_norm.sync import Peers
 from .._ops.dispatch import is_plain_eager
 from .._ops.norm.call import record
-from .._ops.norm.kind import NormCall
+from .._ops.norm.kind import NormCall, Peers
 from .._ops.norm.reruns import counts_batch
 from .._ops.norm.running_stats import UNTRACKED, Tracking
 from .._ops.norm.tail import NO_TAIL, Tail
+from .._ops.sync_batch_norm import SyncBatchNorm
 from ._fx import refuse_scripting
 from ._layouts import has_torchs_layout
 from ._norm import NormLayer, check_channels
@@ -26,8 +26,6 @@ from ._torch_exceptions import guard_against_converters
 
 _Self = TypeVar("_Self", bound="BatchNormBase")
 _STATISTICS = ("running_mean", "running_var")
-_NARROW = (torch.float16, torch.bfloat16)
-_new = tuple.__new__  # spares a named tuple's Python frame
 _get_parameters = itemgetter("weight", "bias")
 _get_buffers = itemgetter(*_STATISTICS, "num_batches_tracked")
 
@@ -97,8 +95,8 @@ class BatchNormBase(NormLayer, _compat.BatchNorm):
                 return None
             if plan is not None:
                 plan.last_input_was_small = True
-            norm = _new(BatchNorm, (self.eps, dim, False, UNTRACKED, None, None, None))
-            return norm.output(x, weight, bias, tail, mean, variance)
+            norm = BatchNorm(self.eps, dim, False)
+            return norm.output(NormCall(x, weight, bias, norm, tail), mean, variance)
         if not (
             self.training
             and self.track_running_stats
@@ -112,9 +110,8 @@ class BatchNormBase(NormLayer, _compat.BatchNorm):
             return None
         if plan is not None:
             plan.last_input_was_small = True
-        moved = (mean, variance, batches, self.momentum, True, self._biased_running_var, None)
-        tracking = _new(Tracking, moved) if counts_batch(mean) else UNTRACKED
-        norm = _new(BatchNorm, (self.eps, dim, True, tracking, None, None, None))
+        tracking = Tracking(mean, variance, batches, self.momentum, True, self._biased_running_var)
+        norm = BatchNorm(self.eps, dim, True, tracking if counts_batch(mean) else UNTRACKED)
         return record(x, weight, bias, side_input, slopes, (norm, tail))
 
     def _call(self, x: Tensor, tail: Tail = NO_TAIL) -> NormCall:
@@ -155,7 +152,8 @@ class BatchNormBase(NormLayer, _compat.BatchNorm):
             tracking = UNTRACKED
             if training and mean is not None and is_plain_eager((x,)):
                 counts_batch(mean, tracks=False)
-        return NormCall(x, weight, bias, BatchNorm(self.eps, dim, of_batch, tracking, peers), tail)
+        kind = BatchNorm if peers is None else SyncBatchNorm
+        return NormCall(x, weight, bias, kind(self.eps, dim, of_batch, tracking, peers=peers), tail)
 
     def _skipped_batches(self, x: Tensor, mean: Tensor | None) -> Tensor | None:
         """How many of the counted batches each channel has left out. Graphs do without it."""
@@ -212,7 +210,7 @@ class BatchNormBase(NormLayer, _compat.BatchNorm):
         """16 bits would overflow, and lose the small steps of a running average."""
         for name in _STATISTICS:
             buffer = buffers_of(self).get(name)
-            if buffer is not None and buffer.dtype in _NARROW:
+            if buffer is not None and buffer.dtype in NARROW:
                 buffers_of(self)[name] = buffer.float()
 
     def reset_running_stats(self) -> None:
@@ -220,7 +218,7 @@ class BatchNormBase(NormLayer, _compat.BatchNorm):
             super().reset_running_stats()
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        was_wide = self.running_mean is not None and self.running_mean.dtype not in _NARROW
+        was_wide = self.running_mean is not None and self.running_mean.dtype not in NARROW
         super()._load_from_state_dict(*args, **kwargs)
         self.__dict__.pop("_skipped", None)
         if was_wide:
@@ -235,7 +233,7 @@ class BatchNormBase(NormLayer, _compat.BatchNorm):
                 continue
             if not old.is_floating_point():  # Module.type() casts the counter too
                 buffers_of(self)[name] = old.to(new.device)
-            elif new.dtype in _NARROW:
+            elif new.dtype in NARROW:
                 buffers_of(self)[name] = old.to(new.device, torch.float32)
         return self
 

@@ -1,11 +1,10 @@
 """The options of the layers that have an add and an activation of their own."""
 
 import math
-from typing import Any
 
 from torch import Tensor, nn
 
-from .._ops.activations import DEFAULT_SLOPE, activation_code
+from .._ops.activations import activation_code
 from .._ops.arguments import channel_dim_of, check_slope_is_used, slope_arguments
 from .._ops.norm.tail import Tail, own_tail
 from ._norm import NormLayer
@@ -33,15 +32,6 @@ class FusedLayer(NormLayer):
     # It has no default on the class, which would hide a parameter of that name.
     negative_slope: float | Tensor
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._complete_options()
-
-    def _complete_options(self) -> None:
-        """For a layer that an earlier release made, or that had another class."""
-        if not hasattr(self, "negative_slope"):
-            self.negative_slope = DEFAULT_SLOPE
-
     def _set_options(
         self, data_format: str, activation: str | None, negative_slope: float | Tensor
     ) -> None:
@@ -51,7 +41,7 @@ class FusedLayer(NormLayer):
     def _tail(self, x: Tensor, side_input: Tensor | None) -> Tail:
         code, slope, slopes = activation_code(self.activation), self.negative_slope, None
         if type(slope) is not float:
-            slope, slopes = slope_arguments(slope, code, x)
+            slope, slopes = slope_arguments(slope, x)
         return own_tail(side_input, slopes, code, slope)
 
     def _options_repr(self) -> str:

@@ -15,12 +15,13 @@ from torch.fx import Proxy
 from .. import _compat
 from .._native.cuda import has_cuda_kernels
 from .._ops.activations import DEFAULT_SLOPE
-from .._ops.arguments import channel_dim_of, promote_under_autocast
+from .._ops.arguments import FLOATS, NARROW, channel_dim_of, promote_under_autocast
 from .._ops.batch_norm import BatchNorm
 from .._ops.group_norm import GroupNorm as _GroupNorm
+from .._ops.group_norm import InstanceNorm
 from .._ops.norm.call import run
-from .._ops.norm.kind import Norm, NormCall
-from .._ops.norm.running_stats import UNTRACKED, Tracking
+from .._ops.norm.kind import NormCall
+from .._ops.norm.running_stats import Tracking
 from .._ops.norm.tail import NO_TAIL
 from ._fused import FusedLayer, check_options
 from ._fx import record_as_leaf, refuse_scripting
@@ -28,9 +29,7 @@ from ._layouts import laid_out_as_by_group_norm, laid_out_as_by_instance_norm
 from ._namesake import Namesake
 from ._norm import NormLayer, check_channels
 
-_NARROW = (torch.float16, torch.bfloat16)
 _INSTANCE_NORM = Namesake(_compat.InstanceNorm, "instance_norm")
-_FLOATS = (torch.float32, torch.float64, *_NARROW)
 
 
 class FusedGroupNorm(FusedLayer, torch.nn.GroupNorm):
@@ -79,7 +78,7 @@ class FusedGroupNorm(FusedLayer, torch.nn.GroupNorm):
             check_channels(x, dim, self.num_channels, "num_channels")
         if side_input is not None:
             x, side_input = promote_under_autocast(x, side_input)
-        norm = _GroupNorm(self.eps, dim, True, UNTRACKED, None, self.num_groups)
+        norm = _GroupNorm(self.eps, dim, num_groups=self.num_groups)
         return self._run(NormCall(x, weight, self.bias, norm, self._tail(x, side_input)))
 
     def extra_repr(self) -> str:
@@ -102,9 +101,9 @@ def _kernels_take(x: Tensor, eps: float, *vectors: Tensor | None) -> bool:
         return False
     if not (x.is_cpu or (x.is_cuda and (has_cuda_kernels() or _compat.is_plain_fake(x)))):
         return False
-    if x.dtype not in _FLOATS or x.dim() < 2 or x.numel() == 0 or not 0 <= eps < math.inf:
+    if x.dtype not in FLOATS or x.dim() < 2 or x.numel() == 0 or not 0 <= eps < math.inf:
         return False
-    shape, dtypes = (x.shape[1],), (x.dtype, torch.float32) if x.dtype in _NARROW else (x.dtype,)
+    shape, dtypes = (x.shape[1],), (x.dtype, torch.float32) if x.dtype in NARROW else (x.dtype,)
     return all(
         v is None
         or (_is_plain(v) and v.shape == shape and v.dtype in dtypes and v.device == x.device)
@@ -137,8 +136,8 @@ class GroupNorm(NormLayer, torch.nn.GroupNorm):
             return None
         if groups < 1 or x.shape[1] % groups != 0 or x.numel() == groups:
             return None
-        widens = x.is_cuda and x.dtype in _NARROW and torch.is_autocast_enabled("cuda")
-        norm = _GroupNorm(self.eps, 1, True, UNTRACKED, None, groups, widens)
+        widens = x.is_cuda and x.dtype in NARROW and torch.is_autocast_enabled("cuda")
+        norm = _GroupNorm(self.eps, 1, num_groups=groups, widens=widens)
         return NormCall(laid_out_as_by_group_norm(x), weight, bias, norm, NO_TAIL)
 
 
@@ -195,7 +194,7 @@ class DropInInstanceNorm(NormLayer, _compat.InstanceNorm):
         if of_input and mean is not None and _compat.is_transformed():
             return None
         tracking = Tracking(mean, variance, None, self.momentum or 0.0, guarded=False)
-        norm: Norm = (_GroupNorm if of_input else BatchNorm)(self.eps, 1, of_input, tracking)
+        norm = (InstanceNorm if of_input else BatchNorm)(self.eps, 1, of_input, tracking)
         keeps_copy = weight is not None and torch.is_grad_enabled()  # as torch's does
         scale = weight.clone() if keeps_copy else weight
         return NormCall(laid_out_as_by_instance_norm(x), scale, bias, norm, NO_TAIL)

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from .. import _compat
-from .._graph.chains import Step, step_of_module
 from .._ops.activations import NO_ACTIVATION
 from .._ops.batch_norm import BatchNorm
 from .._ops.norm.kind import NormCall
 from .._ops.norm.model_tail import tail_of, with_tail
 from .._ops.norm.running_stats import Tracking
+from .._ops.norm.steps import Step, step_of_module
 from .._ops.norm.tail import NO_TAIL
 from ._batch_norm import DropInBatchNorm
 from ._batch_norm_base import is_leaving_training
@@ -238,10 +238,6 @@ def unpickle_handled_layer(
     return object.__new__(cls)
 
 
-_new_handled_layer = unpickle_handled_layer  # its name in format 2
 torch.serialization.add_safe_globals(
-    [
-        (unpickle_handled_layer, "torch_lrn_bn.nn.unpickle_handled_layer"),
-        (unpickle_handled_layer, f"{__name__}._new_handled_layer"),
-    ]
+    [(unpickle_handled_layer, "torch_lrn_bn.nn.unpickle_handled_layer")]
 )

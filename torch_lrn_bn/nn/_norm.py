@@ -1,15 +1,15 @@
 """What every batch, group and instance norm layer shares."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol
+from typing import ClassVar, Protocol
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._ops.in_graph import as_plain_tuples
-from .._ops.norm.call import run
+from .._ops.norm.call import as_plain_tuples, run
 from .._ops.norm.kind import NormCall
 from .._ops.norm.tail import NO_TAIL, Tail
+from .._stored import upgrade_layer
 
 
 class Runner(Protocol):
@@ -25,15 +25,16 @@ class Runner(Protocol):
 class NormLayer(nn.Module):
     __jit_ignored_attributes__: ClassVar[list[str]] = ["_plan"]
     _plan: Runner | None = None
-    _after_loading: ClassVar[list[Callable[["NormLayer"], None]]] = []
+    _make_plan: ClassVar[Callable[..., Runner]]  # set where whole models are converted
     _original_keeps_input = True  # for backward, so that the model cannot be overwriting it
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
-        for restore in self._after_loading:
-            restore(self)
+        upgrade_layer(self)
+        if isinstance(sizes := self._plan, dict):
+            self._plan = NormLayer._make_plan(**sizes)
 
-    def _then(self, y: Any) -> Any:
+    def _then(self, y: Tensor) -> Tensor:
         """What the layer's forward does with the normalised value."""
         return y
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._ops.batch_norm.sync import Peers
+from .._ops.norm.kind import Peers
 
 _LOST = "not pickled"  # Stored pickles hold this text.
 
@@ -23,7 +23,7 @@ def peers_of(group: Any) -> Peers | None:
         return None
     if torch.compiler.is_dynamo_compiling():
         group = (dist.group.WORLD if group is None else group).group_name  # type: ignore[union-attr]
-    return Peers(group, ranks)
+    return group, ranks
 
 
 class GroupInTransit:

@@ -10,7 +10,7 @@ from torch.nn import Module
 from .._compat import BatchNorm as TorchsBase
 from .._ops.activations import DEFAULT_SLOPE
 from .._ops.arguments import channel_dim_of
-from .._ops.batch_norm.sync import Peers
+from .._ops.norm.kind import Peers
 from ._batch_norm import DropInBatchNorm, FusedBatchNorm
 from ._namesake import Namesake
 from ._process_group import GroupInTransit, peers_of

@@ -1,4 +1,1 @@
-"""What batch norm and group norm share: the add and the activation after them, and autograd.
-
-A kind of norm is a `Norm`. It and a `Tail` make a `NormCall`, which layers and routes hand around.
-"""
+"""What the kinds of norm share: the add and the activation after them, and autograd."""

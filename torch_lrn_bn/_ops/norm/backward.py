@@ -1,17 +1,18 @@
 """Saves what a norm's backward needs, and hands that back to the norm."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from ... import _memory
 from ..._compat import is_transformed
+from ..._memory.block import is_saving, open_blocks
+from ..._memory.hooks import note
+from ..._memory.offers import offer_recipe
+from ..function import Context, Gradients
 from .kind import NormCall, Results, Wanted
 from .tail import Tail, backward_keeps
 
 
-def save(ctx: Any, call: NormCall, results: Results, wanted: Wanted) -> None:
+def save(ctx: Context, call: NormCall, results: Results, wanted: Wanted) -> None:
     x, scale, offset, norm, tail = call
     y, mean, variance, forward_scale, forward_offset, count = results
     side_input, slopes, activation, negative_slope, _ = tail
@@ -34,18 +35,19 @@ def save(ctx: Any, call: NormCall, results: Results, wanted: Wanted) -> None:
             offset = None
     saved = (
         *(x if keeps_x else None, scale, offset, side_input if keeps_side else None, slopes),
-        *(mean, variance, y if keeps_y else None, forward_scale, forward_offset, count),
+        *(mean, variance, y if keeps_y else None, forward_scale, count, forward_offset),
     )
     # A checkpoint knows saved tensors only by their order and shapes. With another order, it
     # notices a layer that is fused in one of its two runs and not in the other.
     ctx.save_for_backward(*(saved[::-1] if activation else saved))
     # A spent graph may live long, so no tensor of this call stays on it.
-    ctx.norm = (norm.unstarted(), parameter, activation, negative_slope, wanted)
-    if _memory.open_blocks and _memory.is_saving():
+    norm = norm if norm.taken is None else norm._replace(taken=None)
+    ctx.rest = (norm, parameter, activation, negative_slope, wanted)
+    if open_blocks and is_saving():
         if keeps_x:
             _offer_recipe(ctx, call, results, forward_scale, forward_offset, keeps_side)
         else:
-            _memory.note("its norms are frozen, and keep no input to compute their outputs from")
+            note("its norms are frozen, and keep no input to compute their outputs from")
 
 
 def _copy(vector: Tensor | None) -> Tensor | None:
@@ -53,14 +55,14 @@ def _copy(vector: Tensor | None) -> Tensor | None:
 
 
 def _offer_recipe(
-    ctx: Any,
+    ctx: Context,
     call: NormCall,
     results: Results,
     scale: Tensor | None,
     offset: Tensor | None,
     saves_side_input: bool,
 ) -> None:
-    norm, (side_input, slopes, activation, negative_slope, _) = call.norm.unstarted(), call.tail
+    norm, (side_input, slopes, activation, negative_slope, _) = ctx.rest[0], call.tail
     y, mean, variance, *_ = results
     if scale is None and offset is None:
         scale, offset = _copy(call.scale), _copy(call.offset)
@@ -70,15 +72,15 @@ def _offer_recipe(
 
     def compute(x: Tensor, side_input: Tensor | None = None) -> Tensor:
         again = Tail(side_input, slopes, activation, negative_slope)
-        return norm.output(x, scale, offset, again, mean, variance)
+        return norm.output(NormCall(x, scale, offset, norm, again), mean, variance)
 
-    _memory.offer_recipe(ctx, y, compute, call.x, side_input, saves_side_input)
+    offer_recipe(ctx.next_functions, y, compute, call.x, side_input, saves_side_input)
 
 
-def gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-    """In the order of `Wanted`; None where not wanted."""
-    norm, parameter, activation, negative_slope, wanted = ctx.norm
-    *saved, forward_offset, count = ctx.saved_tensors[::-1] if activation else ctx.saved_tensors
+def gradients(ctx: Context, dy: Tensor) -> Gradients:
+    """In the order of `SAVED`; None where not wanted."""
+    norm, parameter, activation, negative_slope, wanted = ctx.rest
+    *saved, forward_offset = ctx.saved_tensors[::-1] if activation else ctx.saved_tensors
     offset = saved[2] if parameter is None else parameter
     if forward_offset is None:
         saved[2] = offset
@@ -86,8 +88,8 @@ def gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         saved[2] = forward_offset + (offset - offset.detach())
     else:
         saved[2] = forward_offset
-    dx, dscale, doffset, dside, dslopes, dstatistics = norm.gradients(
-        dy, saved, count, activation, negative_slope, wanted
+    dx, dscale, doffset, dside, dslopes, *dstatistics = norm.gradients(
+        dy, saved, activation, negative_slope, wanted
     )
     _, of_scale, of_offset, of_side, of_slopes, _ = wanted
     return (
@@ -96,5 +98,5 @@ def gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         doffset if of_offset else None,
         dside if of_side else None,
         dslopes if of_slopes else None,
-        dstatistics,
+        *(dstatistics or (None,)),
     )

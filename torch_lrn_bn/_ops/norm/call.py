@@ -1,4 +1,4 @@
-"""Runs one call of a norm layer, running statistics included."""
+"""Runs one call of a norm layer, eagerly or as a node of Dynamo's graph."""
 
 from typing import Any
 
@@ -6,14 +6,19 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from ... import _memory
-from ..._compat import lean_apply
+from ..._compat import is_watched, lean_apply
+from ..._memory.block import open_blocks
+from ..._memory.hooks import note
+from ..._memory.offers import NO_GRADIENT
 from ..dispatch import is_plain_eager
+from ..function import Context, Inputs
 from . import backward
-from .kind import Norm, NormCall
+from .kind import KINDS_BY_NAME, Norm, NormCall
 from .reruns import counts_batch
-from .running_stats import UNTRACKED
+from .running_stats import UNTRACKED, Tracking
 from .tail import Tail
+
+_new = tuple.__new__  # spares a named tuple's Python frame
 
 
 class LayerFunction(torch.autograd.Function):
@@ -23,7 +28,7 @@ class LayerFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: Context,
         x: Tensor,
         scale: Tensor | None,
         offset: Tensor | None,
@@ -32,8 +37,7 @@ class LayerFunction(torch.autograd.Function):
         rest: tuple[Norm, Tail],
     ) -> Tensor:
         norm, tail = rest
-        results = norm.forward(x, scale, offset, tail)
-        call = tuple.__new__(NormCall, (x, scale, offset, norm, tail))
+        results = norm.forward(call := _new(NormCall, (x, scale, offset, norm, tail)))
         backward.save(ctx, call, results, ctx.needs_input_grad)
         return results[0]
 
@@ -46,7 +50,10 @@ record = lean_apply(LayerFunction)
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    return any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
+    for tensor in tensors:  # noqa: SIM110  (a generator would take several times as long)
+        if isinstance(tensor, Tensor) and tensor.requires_grad:
+            return True
+    return False
 
 
 def records_gradient(call: NormCall) -> bool:
@@ -61,7 +68,7 @@ def has_fixed_statistics(norm: Norm) -> bool:
     return not (mean is None or variance is None or mean.requires_grad or variance.requires_grad)
 
 
-def counting_once(norm: Any) -> Any:
+def counting_once(norm: Norm) -> Norm:
     """The norm for a call that is made now, and not traced."""
     tracking = norm.tracking
     if tracking.guarded and norm.of_input and tracking.mean is not None:
@@ -78,11 +85,11 @@ def run(call: NormCall) -> Tensor:
     norm = counting_once(norm)
     if records_gradient(call):
         return record(x, scale, offset, side_input, slopes, (norm, tail))
-    if _memory.open_blocks and torch.is_grad_enabled():
-        _memory.note(_memory.NO_GRADIENT)
+    if open_blocks and torch.is_grad_enabled():
+        note(NO_GRADIENT)
     if norm.of_input:
-        return norm.forward(x, scale, offset, tail)[0]
-    return norm.output(x, scale, offset, tail, norm.tracking.mean, norm.tracking.variance)
+        return norm.forward(call)[0]
+    return norm.output(call, norm.tracking.mean, norm.tracking.variance)
 
 
 def finish(call: NormCall) -> Tensor:
@@ -94,17 +101,34 @@ def finish(call: NormCall) -> Tensor:
     return record(*inputs)
 
 
-def _fused_norm(*inputs: Any) -> Tensor:
+def _fused_norm(*inputs: object) -> Tensor:
     return record(*inputs)
 
 
-def fits(vector: Tensor | None, x: Tensor, channel_dim: int) -> bool:
-    """True only where the ops take it as one value a channel."""
-    return vector is None or (
-        vector.shape == (x.shape[channel_dim],)
-        and vector.is_contiguous()
-        and vector.device == x.device
-        and vector.dtype in (x.dtype, torch.float32)
-        and vector.untyped_storage().nbytes()
-        >= (vector.storage_offset() + len(vector)) * vector.itemsize
+def as_plain_tuples(call: NormCall) -> Inputs:
+    """The arguments of `run_in_graph`. A graph holds no other kind of tuple."""
+    x, scale, offset, norm, tail = call
+    settings = (norm.epsilon, norm.channel_dim, norm.of_input, (*norm.tracking,))
+    return (
+        x,
+        scale,
+        offset,
+        (norm.name, *settings, norm.num_groups, norm.widens, norm.peers),
+        (*tail,),
     )
+
+
+def from_plain_tuples(*parts: Any) -> NormCall:
+    x, scale, offset, (name, epsilon, channel_dim, of_input, tracking, *rest), tail = parts
+    settings = (epsilon, channel_dim, of_input, _new(Tracking, tracking), *rest, None)
+    return _new(NormCall, (x, scale, offset, _new(KINDS_BY_NAME[name], settings), _new(Tail, tail)))
+
+
+def run_in_graph(*parts: object) -> Tensor:
+    x, scale, offset, norm, tail = call = from_plain_tuples(*parts)
+    side_input, slopes, _, _, _ = tail
+    trains = scale is not None and scale.requires_grad and torch.is_grad_enabled()
+    is_usual = trains and norm.of_input and norm.peers is None and type(x) is Tensor
+    if is_usual and not is_watched((x, scale, offset, side_input, slopes)):
+        return record(x, scale, offset, side_input, slopes, (counting_once(norm), tail))
+    return run(call)

@@ -1,85 +1,76 @@
 """What a kind of norm has to provide."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .running_stats import Tracking
+from ..function import Gradients
+from .axes import Axes
+from .running_stats import UNTRACKED, Tracking
 from .tail import Tail
 
 # Plain tuples, as making a named one takes as long as a small kernel.
 Saved = tuple[Any, ...]
 SAVED = (
     *("x", "scale", "offset", "side_input", "negative_slopes"),
-    *("mean", "variance", "y", "forward_scale"),
+    *("mean", "variance", "y", "forward_scale", "total_count"),
 )
 # y; the mean and the variance that it used; copies of scale and offset, or None; the peers' count.
 Results = tuple[Any, ...]
 Wanted = tuple[bool, ...]  # the gradients of the first five, and those of given statistics
+Peers = tuple[Any, int]  # a process group, or in a graph its name, and its size
+
+KINDS_BY_NAME: dict[str, type["Norm"]] = {}
 
 
-class Norm(Protocol):
-    """A norm's settings and state for one call, as a named tuple."""
+class _Settings(NamedTuple):
+    epsilon: float
+    channel_dim: int
+    of_input: bool = True  # whether it takes statistics, or normalises by the running ones
+    tracking: Tracking = UNTRACKED
+    num_groups: int = 1
+    widens: bool = False  # it works in float32, as under CUDA's autocast, but keeps x as it is
+    peers: Peers | None = None
+    taken: Results | None = None  # once started: mean, variance, and the peers' count
 
-    @property
-    def epsilon(self) -> float: ...
 
-    @property
-    def channel_dim(self) -> int: ...
+class Norm(_Settings):
+    """A norm's settings and state for one call. Each kind is a subclass."""
 
-    @property
-    def groups(self) -> int | None:
-        """In each sample, or 0 for one a channel. None where a mean spans the whole batch."""
+    name: ClassVar[str]  # by which a graph holds it
 
-    @property
-    def of_input(self) -> bool:
-        """Whether it takes statistics of its input. Else it normalises by the running ones."""
+    def __init_subclass__(cls) -> None:
+        KINDS_BY_NAME[cls.name] = cls
 
-    @property
-    def tracking(self) -> Tracking: ...
+    def axes(self, x: Tensor) -> Axes:
+        """What it reduces over."""
+        raise NotImplementedError
 
-    @property
-    def peers(self) -> object:
-        """The processes that it shares its statistics with, or None."""
+    def output_dtype(self, x: Tensor) -> torch.dtype:
+        return torch.float32 if self.widens else x.dtype
 
-    def output_dtype(self, x: Tensor) -> torch.dtype: ...
-
-    def forward(
-        self, x: Tensor, scale: Tensor | None, offset: Tensor | None, tail: Tail
-    ) -> Results:
+    def forward(self, call: "NormCall") -> Results:
         """One eager op, with all side effects."""
+        raise NotImplementedError
 
-    def unstarted(self) -> "Norm":
-        """Without the tensors that `started` gave it."""
-
-    def output(
-        self,
-        x: Tensor,
-        scale: Tensor | None,
-        offset: Tensor | None,
-        tail: Tail,
-        mean: Tensor,
-        variance: Tensor,
-    ) -> Tensor:
+    def output(self, call: "NormCall", mean: Tensor, variance: Tensor) -> Tensor:
         """The same output again, to the bit."""
+        raise NotImplementedError
 
     def in_steps(self, call: "NormCall") -> Tensor:
-        """The call as several ops, for whatever traces or transforms it, or to synchronise."""
+        """The call as several ops, for whatever traces or transforms it."""
+        raise NotImplementedError
 
     def started(self, call: "NormCall") -> "Norm":
         """Has the call's side effects, or raises its errors. Returns a norm that has none."""
+        return self
 
     def gradients(
-        self,
-        dy: Tensor,
-        saved: Saved,
-        count: Tensor | None,
-        activation: int,
-        negative_slope: float,
-        wanted: Wanted,
-    ) -> tuple[Any, ...]:
-        """In the order of `Wanted`. Those that are not wanted may be anything."""
+        self, dy: Tensor, saved: Saved, activation: int, negative_slope: float, wanted: Wanted
+    ) -> Gradients:
+        """Of the first five, and of given statistics. Those that are not wanted may be anything."""
+        raise NotImplementedError
 
 
 class NormCall(NamedTuple):

@@ -6,10 +6,10 @@ A model may overwrite whatever its ops did not keep for backward, so backward ge
 import torch
 from torch import Tensor
 
-from ..._graph.chains import Step
 from ..activations import LEAKY_RELU, RELU
 from .call import needs_gradient
 from .kind import NormCall
+from .steps import Step
 from .tail import IF_THAT_FREES_MEMORY, NEVER, Tail, backward_keeps
 
 
@@ -41,17 +41,27 @@ def takes_slopes(call: NormCall, slopes: Tensor) -> bool:
     return slopes.numel() == 1 or (is_on_channels and slopes.numel() == x.shape[1])
 
 
-def with_tail(call: NormCall, tail: Tail, original_keeps_input: bool) -> NormCall:
+def kept_beyond_stock(
+    tail: Tail, needs_x: bool, stock_keeps_x: bool, is_trained: bool
+) -> tuple[bool, bool, bool]:
+    """Whether backward keeps x, the parameters and the side input, where the model's ops do not.
+
+    A norm that `is_trained` has a gradient of its own. Any other of torch's keeps nothing.
+    """
+    keeps_x, keeps_side, _ = backward_keeps(tail, needs_x)
+    is_for_tail = not is_trained and (tail.side_input is not None or tail.slopes is not None)
+    return keeps_x and (is_for_tail or not stock_keeps_x), is_for_tail, keeps_side
+
+
+def with_tail(call: NormCall, tail: Tail, stock_keeps_x: bool) -> NormCall:
     x, scale, offset, norm, _ = call
-    if torch.is_grad_enabled():
-        keeps_x, keeps_side, _ = backward_keeps(
-            tail, norm.of_input or needs_gradient(scale, offset)
-        )
-        if needs_gradient(tail.side_input, tail.slopes) and not needs_gradient(x, scale, offset):
-            original_keeps_input = False  # a norm that needs no gradient itself keeps nothing
+    is_trained = needs_gradient(x, scale, offset)
+    if torch.is_grad_enabled() and (is_trained or needs_gradient(tail.side_input, tail.slopes)):
+        needs_x = norm.of_input or needs_gradient(scale, offset)
+        of_x, of_parameters, of_side = kept_beyond_stock(tail, needs_x, stock_keeps_x, is_trained)
+        x = x.clone() if of_x else x
+        if of_parameters:
             scale, offset = (v if v is None else v.clone() for v in (scale, offset))
-        if keeps_x and not original_keeps_input:
-            x = x.clone()
-        if keeps_side and tail.side_input is not None:
+        if of_side and tail.side_input is not None:
             tail = tail._replace(side_input=tail.side_input.clone())
     return NormCall(x, scale, offset, norm, tail)

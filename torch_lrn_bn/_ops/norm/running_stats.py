@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..dispatch import call_below_autograd, ops, register_fake, registry
-from ..standard import call_op, register_autograd_kernel, register_standard_form
+from ..dispatch import call_below_autograd, ops, registry
+from ..rules import register_rules
+from ..standard import call_op, register_autograd_kernel
 from .reruns import counts_batch
 
 _op = ops._update_running_stats.default
@@ -34,46 +35,38 @@ def update(tracking: Tracking, mean: Tensor, variance: Tensor, count: Tensor | N
     call_op(_op, *state, mean, variance, tracking.momentum, count, tracking.guarded)
 
 
-def _autograd_kernel(
-    running_mean: Tensor,
-    running_var: Tensor,
-    batches: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
-    momentum: float | None,
-    count: Tensor | None,
-    guarded: bool,
-) -> None:
+class _Arguments(NamedTuple):
+    running_mean: Tensor
+    running_var: Tensor
+    batches: Tensor | None
+    mean: Tensor
+    variance: Tensor
+    momentum: float | None
+    total_count: Tensor | None
+    guarded: bool
+
+
+def _autograd_kernel(a: _Arguments) -> None:
     # A compiled graph may be re-run too, so it asks here, each time it runs. A graph that is being
     # traced, on tensor subclasses, must keep the op whenever that happens.
-    if not guarded or type(mean) is not Tensor or counts_batch(running_mean):
-        state = (running_mean, running_var, batches)
-        call_below_autograd(_op, *state, mean, variance, momentum, count, guarded)
+    if not a.guarded or type(a.mean) is not Tensor or counts_batch(a.running_mean):
+        call_below_autograd(_op, *a)
 
 
-def _standard_form(
-    running_mean: Tensor,
-    running_var: Tensor,
-    batches: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
-    momentum: float | None,
-    count: Tensor | None,
-    guarded: bool,
-) -> None:
-    moves = (mean.isfinite() & variance.isfinite()) | (not guarded)
-    counts = moves.any() | (momentum is not None)
-    if count is not None:
-        counts = counts & (count != 0)
-    weight: Any = momentum
-    if batches is not None:
-        weight = 1 / (batches + 1).to(mean.dtype) if momentum is None else momentum
-        batches.add_(counts.to(batches.dtype))
-    for running, batch in (running_mean, mean), (running_var, variance):
+def _standard_form(a: _Arguments) -> None:
+    moves = (a.mean.isfinite() & a.variance.isfinite()) | (not a.guarded)
+    counts = moves.any() | (a.momentum is not None)
+    if a.total_count is not None:
+        counts = counts & (a.total_count != 0)
+    weight: Any = a.momentum
+    if a.batches is not None:
+        weight = 1 / (a.batches + 1).to(a.mean.dtype) if a.momentum is None else a.momentum
+        a.batches.add_(counts.to(a.batches.dtype))
+    for running, batch in (a.running_mean, a.mean), (a.running_var, a.variance):
         running.copy_(torch.where(moves & counts, (1 - weight) * running + weight * batch, running))
 
 
-def _update_each(info: Any, in_dims: Sequence[int | None], *args: Any) -> tuple[None, None]:
+def _update_each(info: Any, in_dims: Sequence[int | None], *args: Tensor) -> tuple[None, None]:
     pairs = list(zip(args, in_dims, strict=True))
     if any(state is not None and dim is None for state, dim in pairs[:3]):
         raise RuntimeError(
@@ -86,7 +79,7 @@ def _update_each(info: Any, in_dims: Sequence[int | None], *args: Any) -> tuple[
     return None, None
 
 
-register_autograd_kernel(_op, _autograd_kernel)
-register_fake(_op, lambda *_: None)
-register_standard_form(_op, _standard_form, for_onnx=lambda *_: None)  # ONNX has no state
+register_autograd_kernel(_op, lambda *args: _autograd_kernel(_Arguments(*args)))
+# ONNX has no state.
+register_rules(_op, lambda _: None, None, _standard_form, lambda _: None, _Arguments)
 torch.library.register_vmap(_op, _update_each, lib=registry)
