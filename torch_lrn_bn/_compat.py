@@ -354,18 +354,6 @@ def intercept_calls(module: nn.Module, call: Callable[..., object]) -> None:
     vars(module)["_compiled_call_impl"] = call
 
 
-def before_next_call(module: nn.Module, action: Callable[[], None]) -> None:
-    """Unlike a hook, this is no part of the module's copies and pickles."""
-
-    def call(*args: object, **kwargs: object) -> object:
-        if not torch.compiler.is_dynamo_compiling() and vars(module).pop(slot, None):
-            action()
-        return module._call_impl(*args, **kwargs)
-
-    if vars(module).get(slot := "_compiled_call_impl") is None:
-        intercept_calls(module, call)
-
-
 def remove_forward_hooks(module: nn.Module, is_meant: Callable[[int, object], bool]) -> bool:
     """Those before and after the forward, by id and hook. Returns whether there were any."""
     tables = (module._forward_pre_hooks, module._forward_hooks)

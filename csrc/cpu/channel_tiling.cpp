@@ -25,7 +25,8 @@ int64_t tiles_for(const Extent& extent) {
 
 Tiling::Tiling(const Extent& extent, int64_t element_bytes, const Context& context)
     : extent_(extent),
-      prefetch_distance_(context.memory_access().prefetches ? kPrefetchInStreamBytes / element_bytes : 0),
+      prefetch_distance_(context.memory_access().prefetches ? kPrefetchInStreamBytes / element_bytes
+                                                            : 0),
       by_columns_(extent.inner < kShortestPlane) {
   by_columns() ? cut_columns() : cut_planes(element_bytes);
 }

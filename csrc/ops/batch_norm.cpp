@@ -169,13 +169,15 @@ std::tuple<Tensor, Tensor, Tensor, OptionalTensor, OptionalTensor> fused_batch_n
                  op.copy_of(copies ? op.args.offset : ChannelVector{}, op.args.offset_copy)});
 }
 
-std::tuple<Tensor, Tensor> batch_norm_statistics(const Tensor& x, int64_t channel_dim,
-                                                 const OptionalTensor& running_mean,
-                                                 const OptionalTensor& running_var,
-                                                 const OptionalTensor& num_batches_tracked,
-                                                 std::optional<double> momentum, bool guarded,
-                                                 bool biased, const OptionalTensor& skipped) {
+std::tuple<Tensor, Tensor> batch_norm_statistics(
+    const Tensor& x, const OptionalTensor& scale, const OptionalTensor& offset, double epsilon,
+    int64_t channel_dim, const OptionalTensor& running_mean, const OptionalTensor& running_var,
+    const OptionalTensor& num_batches_tracked, std::optional<double> momentum, bool guarded,
+    bool biased, const OptionalTensor& skipped) {
   ForwardOp op("fused_batch_norm", x, channel_dim);
+  op.checks.channel_vector("scale", scale);
+  op.checks.channel_vector("offset", offset);
+  op.checks.epsilon(epsilon);
   op.args.statistics = Statistics::kOfBatch;
   op.tracks(running_mean, running_var, num_batches_tracked, momentum, guarded, biased, skipped);
   return op.run(std::tuple{op.statistic(op.args.reserve_mean, /*float64=*/true),

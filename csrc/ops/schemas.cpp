@@ -61,9 +61,11 @@ STABLE_TORCH_LIBRARY(torch_lrn_bn, m) {
       "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? num_batches_tracked, float? "
       "momentum, bool guarded, bool biased, Tensor(d!)? skipped, Tensor? negative_slopes=None) -> "
       "(Tensor, Tensor, Tensor, Tensor?, Tensor?)");
-  // Its two halves, which give the same bits.
+  // Its two halves, which give the same bits. The first only checks scale, offset and epsilon, so
+  // that bad ones change no state.
   m.def(
-      "_batch_norm_statistics(Tensor x, int channel_dim, Tensor(a!)? running_mean, Tensor(b!)? "
+      "_batch_norm_statistics(Tensor x, Tensor? scale, Tensor? offset, float epsilon, int "
+      "channel_dim, Tensor(a!)? running_mean, Tensor(b!)? "
       "running_var, Tensor(c!)? num_batches_tracked, float? momentum, bool guarded, bool biased, "
       "Tensor(d!)? skipped) -> (Tensor, Tensor)");
   m.def(

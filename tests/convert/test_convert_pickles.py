@@ -78,7 +78,7 @@ def test_a_pickle_holds_no_line_and_no_private_name(define):
 def test_a_loaded_model_is_traced_once_and_a_copy_never(monkeypatch):
     _, converted = pair(nn.Sequential(networks.resnet(), norm()))
     analyze, traced = analysis.analyze, []
-    monkeypatch.setattr(analysis, "analyze", lambda *args: traced.append(args) or analyze(*args))
+    monkeypatch.setattr(analysis, "analyze", lambda *a, **k: traced.append(a) or analyze(*a, **k))
     assert (len(calls_of(copy.deepcopy(converted))), traced) == (5, [])
     model = reloaded(converted)
     assert [len(calls_of(model)) for _ in range(3)] == [5] * 3
@@ -114,16 +114,24 @@ def test_what_was_not_to_be_fused_stays_so():
         ["global mask", "mask = x > 0", "return self[0](x).relu() * mask"],
         ["SPACE.mask = x > 0", "return self[0](x).relu() * SPACE.mask"],
         ["STACK.clear(), STACK.append(x)", "return self[0](x).relu() + STACK.pop()"],
-        ["with LOCK: return self[0](x).relu()"],
     ],
 )
-def test_a_forward_with_shared_state_is_not_traced_while_it_runs(define, lines):
+def test_a_forward_with_shared_state_is_traced_while_it_runs_and_not_disturbed(define, lines):
     cls = define(*lines)
-    shared = {"SPACE": types.SimpleNamespace(), "STACK": [], "LOCK": threading.Lock()}
+    shared = {"SPACE": types.SimpleNamespace(), "STACK": []}
     vars(sys.modules["edited"]).update(shared)
     original, model = reloaded(pair(cls(norm())))
     assert_same(original, model)
     assert calls_of(model) == ["relu"]
+
+
+def test_a_forward_that_holds_a_lock_waits_for_another_convert(define):
+    cls = define("with LOCK: return self[0](x).relu()")
+    sys.modules["edited"].LOCK = threading.Lock()
+    original, model = reloaded(pair(cls(norm())))
+    assert_same(original, model)
+    assert "would fuse it" in str(tlb.conversion_report(model))
+    assert calls_of(convert(model)) == ["relu"]
 
 
 @pytest.mark.parametrize(

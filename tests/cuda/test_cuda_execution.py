@@ -81,7 +81,9 @@ def test_one_launch_where_a_block_holds_a_channel_or_group(groups, shape, forwar
 def test_statistics_alone_have_the_bits_of_a_whole_call(shape):
     x, ops = torch.randn(shape) + 3, torch.ops.torch_lrn_bn
     with emulator.emulate():
-        alone = ops._batch_norm_statistics(x, 1, None, None, None, 0.1, True, False, None)
+        alone = ops._batch_norm_statistics(
+            x, None, None, 0.0, 1, None, None, None, 0.1, True, False, None
+        )
         whole = ops.fused_batch_norm(x, None, None, channel_dim=1, float64_reserves=True)[3:]
     assert all(map(torch.equal, alone, whole))
 

@@ -1,7 +1,7 @@
 """Decides, from a model's traces, at which sites a norm can wait for its activation."""
 
 import contextlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +13,6 @@ from .._compat import children_of
 from .._graph.calls import is_torchs, writes_in_place
 from .._graph.chains import Chain, find_chain, nodes_between
 from .sites import Site, kind
-from .snapshot import WouldDisturb
 from .stand_in import quiet_and_alone
 from .tracing import Trace, can_wait, has_traceable_class, is_builtin, trace_paths
 from .unseen_writes import has_unseen_write
@@ -29,12 +28,12 @@ class _Returned(_Unsafe):
 
 @dataclass
 class Analysis:
+    is_running: bool  # the model, so that a forward that could disturb it is left out
     # For each layer: its sites, each with its owner and with what it fuses.
-    sites: dict[Any, dict[tuple[Site, nn.Module, str], None]] = field(
+    sites: dict[nn.Module, dict[tuple[Site, nn.Module, str], None]] = field(
         default_factory=lambda: defaultdict(dict)
     )
     refusals: dict[nn.Module, _Unsafe] = field(default_factory=dict)
-    is_partial: bool = False
     unseen_write: str | None = None  # why nothing at all is fused
 
     def plan(self, layer: nn.Module) -> tuple[Site, ...]:
@@ -45,43 +44,30 @@ class Analysis:
 
 
 def analyze(model: nn.Module, is_running: bool = False) -> Analysis:
-    """While the model `is_running`, this leaves out each forward that could disturb it."""
-    analysis = Analysis()
+    analysis = Analysis(is_running)
     # Layers that the modules traced so far have neither fused nor ruled out.
     undecided: set[nn.Module] = {layer for layer in model.modules() if can_wait(layer)}
     layers, searched = list(undecided), set[type]()
     with quiet_and_alone():
         for owner in _children_first(model, set()) if layers else ():
-            try:
-                if not has_traceable_class(owner):
-                    continue
-                if any(map(can_wait, owner.modules())):
-                    _analyze_owner(owner, undecided, analysis, is_running)
-                elif type(owner) not in searched:
-                    searched.add(type(owner))
-                    _search_for_writes(owner, analysis, is_running)
-            except WouldDisturb:
-                analysis.is_partial = True
+            if has_traceable_class(owner) and any(map(can_wait, owner.modules())):
+                _analyze_owner(owner, undecided, analysis)
+            elif has_traceable_class(owner) and type(owner) not in searched:
+                searched.add(type(owner))
+                with contextlib.suppress(TraceError):
+                    deque(_traces(owner, set(), analysis), maxlen=0)  # to find unseen writes
     if analysis.unseen_write is not None:
         analysis.sites.clear()
         analysis.refusals = dict.fromkeys(layers, _Unsafe(analysis.unseen_write))
     return analysis
 
 
-def _traces(
-    owner: nn.Module, unfused: set[nn.Module], analysis: Analysis, is_running: bool
-) -> Iterator[Trace]:
-    for trace in trace_paths(owner, unfused, is_running):
+def _traces(owner: nn.Module, unfused: set[nn.Module], analysis: Analysis) -> Iterator[Trace]:
+    for trace in trace_paths(owner, unfused, analysis.is_running):
         if has_unseen_write(trace):
             name = type(owner).__name__
             analysis.unseen_write = f"{name}.forward writes where autograd does not see it"
         yield trace
-
-
-def _search_for_writes(owner: nn.Module, analysis: Analysis, is_running: bool) -> None:
-    with contextlib.suppress(TraceError):
-        for _ in _traces(owner, set(), analysis, is_running):
-            pass
 
 
 def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
@@ -92,14 +78,12 @@ def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Modu
         yield module
 
 
-def _analyze_owner(
-    owner: nn.Module, undecided: set[nn.Module], analysis: Analysis, is_running: bool
-) -> None:
+def _analyze_owner(owner: nn.Module, undecided: set[nn.Module], analysis: Analysis) -> None:
     """A layer is fused only if all its calls, on all paths, can be."""
     found: dict[nn.Module, list[Any]] = defaultdict(list)
     waiting, failure = undecided.intersection(owner.modules()), None
     try:
-        for trace in _traces(owner, waiting, analysis, is_running):
+        for trace in _traces(owner, waiting, analysis):
             for call in trace.layer_calls:
                 layer = trace.originals[call.meta["module"]]
                 inner = {trace.originals[module] for module in call.meta["enclosing"]}

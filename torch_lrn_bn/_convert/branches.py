@@ -82,7 +82,7 @@ def watch(
     rounds: Counter[tuple[CodeType, int]] = Counter()
     importing, generators = False, ScratchGenerators()
 
-    def in_frame(frame: FrameType, event: str, _: Any) -> Any:
+    def in_frame(frame: FrameType, event: str, _: object) -> Any:
         if event == "opcode" and (branch := _branches(frame.f_code).get(frame.f_lasti)):
             rounds[frame.f_code, frame.f_lasti] += 1
             if rounds[frame.f_code, frame.f_lasti] > _MOST_ROUNDS:
@@ -90,12 +90,12 @@ def watch(
             on_branch(frame, branch)
         return in_frame
 
-    def in_import(frame: FrameType, event: str, _: Any) -> Any:
+    def in_import(frame: FrameType, event: str, _: object) -> Any:
         nonlocal importing
         importing = event != "return"
         return in_import
 
-    def at_call(frame: FrameType, *_: Any) -> Any:
+    def at_call(frame: FrameType, *_: object) -> Any:
         nonlocal importing
         # An error raised from here would leave a package half imported, for the whole process.
         if not importing and frame.f_globals.get("__name__") == "importlib._bootstrap":

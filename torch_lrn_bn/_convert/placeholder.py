@@ -139,7 +139,7 @@ class Placeholder(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
+    def __torch_dispatch__(cls, *_: object, **__: object) -> NoReturn:
         _unplanned("A norm's output went straight to native code")
 
 
@@ -171,7 +171,7 @@ def _take_step(step: Step, first: Any, second: Any = None) -> Tensor | None:
     return waiting
 
 
-def _settle_all(value: Any) -> None:
+def _settle_all(value: object) -> None:
     """Turns each placeholder into a plain tensor, wherever the model has put that very object."""
     if type(value) is Placeholder:
         promise = value.promise

@@ -46,7 +46,6 @@ class Plan:
 
     def set_sites(self, sites: tuple[Site, ...], is_open: bool = False) -> None:
         self.sites, self.is_open = sites, is_open
-        self.is_put_off = False  # until the model's next call
         self.fewest_in_training = self._fewest("training", _FEWEST_IN_TRAINING)
         self.fewest_in_inference = self._fewest("inference", _FEWEST_IN_INFERENCE)
 
@@ -81,27 +80,20 @@ def plan_of(layer: nn.Module) -> Plan | None:
     return layer._plan if isinstance(layer, NormLayer) and isinstance(layer._plan, Plan) else None
 
 
-def _finish_plans_in(model: nn.Module, is_running: bool = True) -> None:
-    """A plan stays open if some larger model may yet apply an activation to what this returns."""
-    found = analysis.analyze(model, is_running)
-    for layer in model.modules():
-        if (plan := plan_of(layer)) and plan.is_open:
-            sites = tuple(dict.fromkeys(plan.sites + found.plan(layer)))
-            plan.set_sites(sites, is_open=found.is_returned(layer) or found.is_partial)
-            plan.is_put_off = found.is_partial
-    if found.is_partial:
-        _compat.before_next_call(model, lambda: _finish_plans_in(model, is_running=False))
-
-
 def _finish_open_plans(layer: NormLayer, plan: Plan) -> None:
-    """For the outermost running module that holds the layer."""
+    """In the outermost running module that holds the layer.
+
+    A plan stays open if some larger model may yet apply an activation to what that returns.
+    """
     models = callers()
     if (key := tuple(map(kind, models))) in plan.tried:
         return
-    for model in models:
-        if any(module is layer for module in model.modules()):
-            _finish_plans_in(model)
-            break
+    model = next((model for model in models if layer in model.modules()), layer)
+    found = analysis.analyze(model, is_running=True)
+    for module in model.modules():
+        if (other := plan_of(module)) and other.is_open:
+            sites = tuple(dict.fromkeys(other.sites + found.plan(module)))
+            other.set_sites(sites, is_open=found.is_returned(module))
     plan.tried.add(key)  # only now, so that another thread waits for the sites too
 
 
@@ -110,7 +102,7 @@ def _may_wait(layer: NormLayer, plan: Plan, call: NormCall) -> bool:
         return False
     if _compat.is_between_compiled_graphs() or not has_fixed_statistics(call.norm):
         return False
-    if plan.is_open and not (plan.is_put_off or _compat.is_in_backward()):
+    if plan.is_open and not _compat.is_in_backward():
         _finish_open_plans(layer, plan)
     site, owner = running_site(layer, plan.sites)
     if site is None:

@@ -98,7 +98,7 @@ def kind(module: nn.Module | None) -> str:
     return "norm" if isinstance(module, _compat.NormBase) else f"{cls.__module__}.{cls.__name__}"
 
 
-def branch_key(value: Any, attributes: Path) -> object:
+def branch_key(value: object, attributes: Path) -> object:
     """What a branch on those attributes of `value` can depend on; `...` if that is not known."""
     for name in attributes:
         if hasattr(getattr(type(value), name, None), "__get__"):

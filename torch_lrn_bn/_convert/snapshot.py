@@ -35,13 +35,6 @@ def _may_write(code: types.CodeType) -> bool:
     return stores or any(map(_WRITERS.fullmatch, code.co_names))
 
 
-class WouldDisturb(BaseException):
-    """The forward reaches what cannot be put back, such as a lock that its running call holds.
-
-    No `except Exception` in a forward may stop it.
-    """
-
-
 class Snapshot:
     """Holds each piece of state as it was before the first function that names it ran."""
 
@@ -114,7 +107,9 @@ class Snapshot:
         elif isinstance(value, nn.Module | types.SimpleNamespace) or _users_namespaces(type(value)):
             return [getattr(value, "__dict__", None)]
         elif self._is_running and not _is_inert(value):
-            raise WouldDisturb
+            raise TraceError(
+                f"it reaches a {type(value).__name__}, which its running call may hold"
+            )
         return ()
 
     def _note_array(self, array: Any) -> None:

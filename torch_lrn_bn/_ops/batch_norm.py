@@ -16,8 +16,7 @@ from .norm import running_stats
 from .norm.axes import Axes, attach_statistics
 from .norm.call import counting_once
 from .norm.kind import Norm, NormCall, Results, Saved, Wanted
-from .norm.running_stats import UNTRACKED, Tracking
-from .norm.tail import NO_TAIL
+from .norm.running_stats import Tracking
 from .norm.terms import Terms
 from .standard import call_op
 
@@ -75,29 +74,10 @@ class BatchNorm(Norm):
         return y
 
     def started(self, call: NormCall) -> Norm:
-        x, scale, offset, _, _ = call
-        vectors = (scale, offset, *(() if self.of_input else self.tracking[:2]))
-        if not (0 <= self.epsilon < float("inf") and all(self._fits(v, x) for v in vectors)):
-            unmoved = UNTRACKED if self.of_input else self.tracking
-            # This raises while no state has changed.
-            BatchNorm(*self[:3], unmoved).forward(call._replace(tail=NO_TAIL))
-        return type(self)(*self[:-1], self._take_statistics(x))
-
-    def _fits(self, vector: Tensor | None, x: Tensor) -> bool:
-        """True only where the ops take it as one value a channel."""
-        return vector is None or (
-            vector.shape == (x.shape[self.channel_dim],)
-            and vector.is_contiguous()
-            and vector.device == x.device
-            and vector.dtype in (x.dtype, torch.float32)
-            and vector.untyped_storage().nbytes()
-            >= (vector.storage_offset() + len(vector)) * vector.itemsize
-        )
-
-    def _take_statistics(self, x: Tensor) -> Results:
         if not self.of_input:
-            return self.tracking.mean.clone(), self.tracking.variance.clone()
-        return call_below_autograd(_statistics, x, self.channel_dim, *counting_once(self).tracking)
+            return self._replace(taken=(self.tracking.mean.clone(), self.tracking.variance.clone()))
+        settings = (self.epsilon, self.channel_dim, *counting_once(self).tracking)
+        return self._replace(taken=call_below_autograd(_statistics, *call[:3], *settings))
 
     def gradients(
         self, dy: Tensor, saved: Saved, activation: int, negative_slope: float, wanted: Wanted

@@ -21,7 +21,7 @@ from .dispatch import call_below_autograd, ops
 from .function import Gradients, register_without_derivative
 from .norm import running_stats
 from .norm.call import finish
-from .norm.kind import NormCall, Peers, Results, Saved, Wanted
+from .norm.kind import Norm, NormCall, Peers, Results, Saved, Wanted
 from .rules import register_rules
 
 _moments = ops._batch_norm_moments.default
@@ -71,9 +71,11 @@ class SyncBatchNorm(BatchNorm):
             tracked = variance.to(statistics_dtype(x)) if self.tracking.biased else unbiased
             running_stats.update(self.tracking, batch_mean, tracked, count)
 
-    def _take_statistics(self, x: Tensor) -> Results:
-        self._track(x, merged := self._merged(x))
-        return merged[2:]
+    def started(self, call: NormCall) -> Norm:
+        no_batch = call._replace(x=call.x.detach()[:0])
+        BatchNorm(self.epsilon, self.channel_dim).started(no_batch)  # checks the parameters
+        self._track(call.x, merged := self._merged(call.x))
+        return self._replace(taken=merged[2:])
 
     def in_steps(self, call: NormCall) -> Tensor:
         merged = self._merged(call.x)

@@ -28,7 +28,7 @@ def _saved(a: NamedTuple) -> Saved:
     return tuple(getattr(a, name, None) for name in SAVED)
 
 
-def setup_for(arguments: Any) -> Callable[[Context, Inputs, Tensors], None]:
+def setup_for(arguments: Any) -> Callable[..., None]:
     """A `NormFunction`'s `setup_context`, which Dynamo takes only as a plain function."""
 
     def setup_context(ctx: Context, inputs: Inputs, output: Tensors) -> None:
