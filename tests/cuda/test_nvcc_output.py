@@ -27,7 +27,7 @@ NARROWER = {
 }
 
 
-@pytest.fixture(scope="module", params=ARCHITECTURES)
+@pytest.fixture(scope="module", params=[pytest.param("80", marks=pytest.mark.slow), "90"])
 def compiled(request):
     """The PTX of all sources, the assembler's report on it, and the folder of its output."""
     try:

@@ -87,6 +87,7 @@ def test_a_race_shows_as_a_result_that_depends_on_the_order(kernel):
     assert len(winners) == len(emulator.ORDERS)
 
 
+@pytest.mark.slow
 def test_a_removed_barrier_is_caught():
     library = mutant("traced", "batch_norm.cu", "plane_walk.cuh", "__syncthreads();", "")
     for order in emulator.ORDERS:
@@ -94,6 +95,7 @@ def test_a_removed_barrier_is_caught():
             ops.fused_batch_norm(torch.randn(4, 2, 1000), None, None, channel_dim=1)
 
 
+@pytest.mark.slow
 def test_a_misaligned_load_is_caught():
     library = mutant("traced", "relu.cu", "pack.cuh", "(is_aligned(data) && ...)", "true")
     x = torch.randn(65)
@@ -103,6 +105,7 @@ def test_a_misaligned_load_is_caught():
             ops.relu(x[1:])
 
 
+@pytest.mark.slow
 def test_an_off_by_one_is_caught():
     """This one only reads one element too many, and gives the right result."""
     library = mutant(

@@ -4,7 +4,7 @@ import sys
 import pytest
 from emulation import emulator
 
-pytestmark = pytest.mark.emulation
+pytestmark = [pytest.mark.emulation, pytest.mark.slow]
 
 
 @pytest.mark.parametrize(
