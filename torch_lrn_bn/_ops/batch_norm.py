@@ -22,7 +22,7 @@ from .standard import call_op
 
 _layer = without_frame(ops._fused_batch_norm_layer.default)
 _statistics = ops._batch_norm_statistics.default
-_output = ops._fused_batch_norm_output.default
+OUTPUT = ops._fused_batch_norm_output.default
 _grad = ops.fused_batch_norm_grad.default
 _grad_with_choices = ops._fused_batch_norm_grad.default
 
@@ -30,6 +30,7 @@ _grad_with_choices = ops._fused_batch_norm_grad.default
 class BatchNorm(Norm):
     """Takes each channel's statistics over the whole batch."""
 
+    __slots__ = ()
     name = "batch norm"
 
     def axes(self, x: Tensor) -> Axes:
@@ -51,7 +52,7 @@ class BatchNorm(Norm):
     def output(self, call: NormCall, mean: Tensor, variance: Tensor) -> Tensor:
         x, scale, offset, _, (side_input, slopes, activation, slope, _) = call
         settings = (self.epsilon, self.channel_dim, activation, slope)
-        return call_native(_output, x, scale, offset, side_input, *settings, mean, variance, slopes)
+        return call_native(OUTPUT, x, scale, offset, side_input, *settings, mean, variance, slopes)
 
     def in_steps(self, call: NormCall) -> Tensor:
         x, scale, offset, _, (side_input, slopes, activation, slope, _) = call
@@ -82,7 +83,7 @@ class BatchNorm(Norm):
     def gradients(
         self, dy: Tensor, saved: Saved, activation: int, negative_slope: float, wanted: Wanted
     ) -> Gradients:
-        epsilon, dim, of_input = self[:3]
+        epsilon, dim, of_input, _, _, _, _, _ = self
         x, scale, offset, side_input, slopes, mean, variance, y, forward_scale, _ = saved
         _, of_scale, of_offset, of_side, _, of_statistics = wanted
         if x is None:
@@ -90,8 +91,8 @@ class BatchNorm(Norm):
         if of_statistics or backward_is_differentiated():
             saved = (x, *saved[1:])
             return self._differentiable(dy, saved, activation, negative_slope, of_statistics)
-        forward = (offset, activation, negative_slope, forward_scale)
-        args = (dy, x, scale, mean, variance, epsilon, dim, of_input, *forward)
+        args: Saved = (dy, x, scale, mean, variance, epsilon, dim, of_input)
+        args += (offset, activation, negative_slope, forward_scale)
         takes_sums = of_input or of_scale or of_offset
         has_third_tensor = y is not None or side_input is not None
         if takes_sums and not has_third_tensor and slopes is None:

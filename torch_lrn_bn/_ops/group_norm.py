@@ -23,6 +23,7 @@ def _in_float32(*tensors: Tensor | None) -> Saved:
 class GroupNorm(Norm):
     """Takes statistics over each of a sample's `num_groups` groups of channels."""
 
+    __slots__ = ()
     name = "group norm"
 
     def _groups(self, x: Tensor) -> int:
@@ -74,6 +75,7 @@ class GroupNorm(Norm):
 class InstanceNorm(GroupNorm):
     """Takes statistics over each channel of a sample, and may track their means."""
 
+    __slots__ = ()
     name = "instance norm"
 
     def _groups(self, x: Tensor) -> int:

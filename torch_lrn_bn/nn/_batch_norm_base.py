@@ -11,9 +11,9 @@ from torch.compiler import is_dynamo_compiling
 from .. import _compat
 from .._compat import buffers_of, is_watched, parameters_of
 from .._ops.arguments import NARROW, channel_dim_of, promote_under_autocast
-from .._ops.batch_norm import BatchNorm
-from .._ops.dispatch import is_plain_eager
-from .._ops.norm.call import record
+from .._ops.batch_norm import OUTPUT, BatchNorm
+from .._ops.dispatch import call_native, is_plain_eager
+from .._ops.norm.call import new_tuple, record
 from .._ops.norm.kind import NormCall, Peers
 from .._ops.norm.reruns import counts_batch
 from .._ops.norm.running_stats import UNTRACKED, Tracking
@@ -95,8 +95,10 @@ class BatchNormBase(NormLayer, _compat.BatchNorm):
                 return None
             if plan is not None:
                 plan.last_input_was_small = True
-            norm = BatchNorm(self.eps, dim, False)
-            return norm.output(NormCall(x, weight, bias, norm, tail), mean, variance)
+            settings = (self.eps, dim, activation, tail.negative_slope)
+            return call_native(
+                OUTPUT, x, weight, bias, side_input, *settings, mean, variance, slopes
+            )
         if not (
             self.training
             and self.track_running_stats
@@ -110,8 +112,9 @@ class BatchNormBase(NormLayer, _compat.BatchNorm):
             return None
         if plan is not None:
             plan.last_input_was_small = True
-        tracking = Tracking(mean, variance, batches, self.momentum, True, self._biased_running_var)
-        norm = BatchNorm(self.eps, dim, True, tracking if counts_batch(mean) else UNTRACKED)
+        moved = (mean, variance, batches, self.momentum, True, self._biased_running_var, None)
+        tracking = new_tuple(Tracking, moved) if counts_batch(mean) else UNTRACKED
+        norm = new_tuple(BatchNorm, (self.eps, dim, True, tracking, 1, False, None, None))
         return record(x, weight, bias, side_input, slopes, (norm, tail))
 
     def _call(self, x: Tensor, tail: Tail = NO_TAIL) -> NormCall:
@@ -165,7 +168,12 @@ class BatchNormBase(NormLayer, _compat.BatchNorm):
         return self._skipped
 
     def _tensors(self) -> tuple[Any, ...]:
-        return self.weight, self.bias, self.running_mean, self.running_var, self.num_batches_tracked
+        return (
+            *self._weight_and_bias(),
+            self.running_mean,
+            self.running_var,
+            self.num_batches_tracked,
+        )
 
     def _check_batch(self, x: Tensor, channel_dim: int) -> None:
         """Refuses an input that the layer will not take statistics of."""

@@ -21,7 +21,7 @@ from .._ops.group_norm import GroupNorm as _GroupNorm
 from .._ops.group_norm import InstanceNorm
 from .._ops.norm.call import run
 from .._ops.norm.kind import NormCall
-from .._ops.norm.running_stats import Tracking
+from .._ops.norm.running_stats import UNTRACKED, Tracking
 from .._ops.norm.tail import NO_TAIL
 from ._fused import FusedLayer, check_options
 from ._fx import record_as_leaf, refuse_scripting
@@ -73,13 +73,13 @@ class FusedGroupNorm(FusedLayer, torch.nn.GroupNorm):
         """`activation(group_norm(x) + side_input)`."""
         if isinstance(x, Proxy) and (node := record_as_leaf(self, x, side_input)) is not None:
             return node
-        dim, weight = channel_dim_of(self.data_format), self.weight
+        dim, (weight, bias) = channel_dim_of(self.data_format), self._weight_and_bias()
         if weight is None and isinstance(x, Tensor) and x.dim() >= 2:
             check_channels(x, dim, self.num_channels, "num_channels")
         if side_input is not None:
             x, side_input = promote_under_autocast(x, side_input)
-        norm = _GroupNorm(self.eps, dim, num_groups=self.num_groups)
-        return self._run(NormCall(x, weight, self.bias, norm, self._tail(x, side_input)))
+        norm = _GroupNorm(self.eps, dim, True, UNTRACKED, self.num_groups)
+        return self._run(NormCall(x, weight, bias, norm, self._tail(x, side_input)))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._options_repr()}"
@@ -104,11 +104,13 @@ def _kernels_take(x: Tensor, eps: float, *vectors: Tensor | None) -> bool:
     if x.dtype not in FLOATS or x.dim() < 2 or x.numel() == 0 or not 0 <= eps < math.inf:
         return False
     shape, dtypes = (x.shape[1],), (x.dtype, torch.float32) if x.dtype in NARROW else (x.dtype,)
-    return all(
-        v is None
-        or (_is_plain(v) and v.shape == shape and v.dtype in dtypes and v.device == x.device)
-        for v in vectors
-    )
+    device = x.device
+    for v in vectors:
+        if v is not None and not (
+            _is_plain(v) and v.shape == shape and v.dtype in dtypes and v.device == device
+        ):
+            return False
+    return True
 
 
 class GroupNorm(NormLayer, torch.nn.GroupNorm):
@@ -131,13 +133,13 @@ class GroupNorm(NormLayer, torch.nn.GroupNorm):
         return None if (call := self._group_call(x)) is None else self._run(call)
 
     def _group_call(self, x: Tensor) -> NormCall | None:
-        weight, bias, groups = self.weight, self.bias, self.num_groups
+        (weight, bias), groups = self._weight_and_bias(), self.num_groups
         if not _kernels_take(x, self.eps, weight, bias):
             return None
         if groups < 1 or x.shape[1] % groups != 0 or x.numel() == groups:
             return None
         widens = x.is_cuda and x.dtype in NARROW and torch.is_autocast_enabled("cuda")
-        norm = _GroupNorm(self.eps, 1, num_groups=groups, widens=widens)
+        norm = _GroupNorm(self.eps, 1, True, UNTRACKED, groups, widens)
         return NormCall(laid_out_as_by_group_norm(x), weight, bias, norm, NO_TAIL)
 
 

@@ -1,11 +1,12 @@
 """What every batch, group and instance norm layer shares."""
 
 from collections.abc import Callable
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from .._compat import parameters_of
 from .._ops.norm.call import as_plain_tuples, run
 from .._ops.norm.kind import NormCall
 from .._ops.norm.tail import NO_TAIL, Tail
@@ -33,6 +34,13 @@ class NormLayer(nn.Module):
         upgrade_layer(self)
         if isinstance(sizes := self._plan, dict):
             self._plan = NormLayer._make_plan(**sizes)
+
+    def _weight_and_bias(self) -> tuple[Any, Any]:
+        """Quicker than as attributes, which they are only if parametrized, pruned or replicated."""
+        own = parameters_of(self)
+        if is_dynamo_compiling() or "weight" not in own or "bias" not in own:
+            return self.weight, self.bias
+        return own["weight"], own["bias"]
 
     def _then(self, y: Tensor) -> Tensor:
         """What the layer's forward does with the normalised value."""

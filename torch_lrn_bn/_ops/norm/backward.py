@@ -8,7 +8,7 @@ from ..._memory.block import is_saving, open_blocks
 from ..._memory.hooks import note
 from ..._memory.offers import offer_recipe
 from ..function import Context, Gradients
-from .kind import NormCall, Results, Wanted
+from .kind import NormCall, Results, Saved, Wanted
 from .tail import Tail, backward_keeps
 
 
@@ -33,10 +33,9 @@ def save(ctx: Context, call: NormCall, results: Results, wanted: Wanted) -> None
             parameter, offset = offset if of_offset else None, None
         elif not recomputes and offset.dim() == 1:
             offset = None
-    saved = (
-        *(x if keeps_x else None, scale, offset, side_input if keeps_side else None, slopes),
-        *(mean, variance, y if keeps_y else None, forward_scale, count, forward_offset),
-    )
+    x, side_input = x if keeps_x else None, side_input if keeps_side else None
+    saved: Saved = (x, scale, offset, side_input, slopes, mean, variance, y if keeps_y else None)
+    saved += (forward_scale, count, forward_offset)
     # A checkpoint knows saved tensors only by their order and shapes. With another order, it
     # notices a layer that is fused in one of its two runs and not in the other.
     ctx.save_for_backward(*(saved[::-1] if activation else saved))
@@ -88,15 +87,13 @@ def gradients(ctx: Context, dy: Tensor) -> Gradients:
         saved[2] = forward_offset + (offset - offset.detach())
     else:
         saved[2] = forward_offset
-    dx, dscale, doffset, dside, dslopes, *dstatistics = norm.gradients(
-        dy, saved, activation, negative_slope, wanted
+    results = norm.gradients(dy, saved, activation, negative_slope, wanted)
+    _, of_scale, of_offset, of_side, of_slopes, of_statistics = wanted
+    gradients = (
+        results[0],
+        results[1] if of_scale else None,
+        results[2] if of_offset else None,
+        results[3] if of_side else None,
+        results[4] if of_slopes else None,
     )
-    _, of_scale, of_offset, of_side, of_slopes, _ = wanted
-    return (
-        dx,
-        dscale if of_scale else None,
-        doffset if of_offset else None,
-        dside if of_side else None,
-        dslopes if of_slopes else None,
-        *(dstatistics or (None,)),
-    )
+    return gradients + (results[5:] if of_statistics else (None,))

@@ -18,7 +18,7 @@ from .reruns import counts_batch
 from .running_stats import UNTRACKED, Tracking
 from .tail import Tail
 
-_new = tuple.__new__  # spares a named tuple's Python frame
+new_tuple = tuple.__new__  # spares a named tuple's Python frame
 
 
 class LayerFunction(torch.autograd.Function):
@@ -37,7 +37,7 @@ class LayerFunction(torch.autograd.Function):
         rest: tuple[Norm, Tail],
     ) -> Tensor:
         norm, tail = rest
-        results = norm.forward(call := _new(NormCall, (x, scale, offset, norm, tail)))
+        results = norm.forward(call := new_tuple(NormCall, (x, scale, offset, norm, tail)))
         backward.save(ctx, call, results, ctx.needs_input_grad)
         return results[0]
 
@@ -109,26 +109,28 @@ def as_plain_tuples(call: NormCall) -> Inputs:
     """The arguments of `run_in_graph`. A graph holds no other kind of tuple."""
     x, scale, offset, norm, tail = call
     settings = (norm.epsilon, norm.channel_dim, norm.of_input, (*norm.tracking,))
-    return (
-        x,
-        scale,
-        offset,
-        (norm.name, *settings, norm.num_groups, norm.widens, norm.peers),
-        (*tail,),
-    )
+    plain = (norm.name, *settings, norm.num_groups, norm.widens, norm.peers)
+    return x, scale, offset, plain, (*tail,)
+
+
+def _norm_of(plain: Inputs) -> Norm:
+    name, epsilon, dim, of_input, tracking, groups, widens, peers = plain
+    settings = (epsilon, dim, of_input, new_tuple(Tracking, tracking), groups, widens, peers, None)
+    return new_tuple(KINDS_BY_NAME[name], settings)
 
 
 def from_plain_tuples(*parts: Any) -> NormCall:
-    x, scale, offset, (name, epsilon, channel_dim, of_input, tracking, *rest), tail = parts
-    settings = (epsilon, channel_dim, of_input, _new(Tracking, tracking), *rest, None)
-    return _new(NormCall, (x, scale, offset, _new(KINDS_BY_NAME[name], settings), _new(Tail, tail)))
+    x, scale, offset, norm, tail = parts
+    return NormCall(x, scale, offset, _norm_of(norm), Tail(*tail))
 
 
-def run_in_graph(*parts: object) -> Tensor:
-    x, scale, offset, norm, tail = call = from_plain_tuples(*parts)
+def run_in_graph(
+    x: Tensor, scale: Tensor | None, offset: Tensor | None, plain_norm: Inputs, plain_tail: Inputs
+) -> Tensor:
+    norm, tail = _norm_of(plain_norm), new_tuple(Tail, plain_tail)
     side_input, slopes, _, _, _ = tail
     trains = scale is not None and scale.requires_grad and torch.is_grad_enabled()
     is_usual = trains and norm.of_input and norm.peers is None and type(x) is Tensor
     if is_usual and not is_watched((x, scale, offset, side_input, slopes)):
         return record(x, scale, offset, side_input, slopes, (counting_once(norm), tail))
-    return run(call)
+    return run(new_tuple(NormCall, (x, scale, offset, norm, tail)))

@@ -38,6 +38,7 @@ class _Settings(NamedTuple):
 class Norm(_Settings):
     """A norm's settings and state for one call. Each kind is a subclass."""
 
+    __slots__ = ()
     name: ClassVar[str]  # by which a graph holds it
 
     def __init_subclass__(cls) -> None:

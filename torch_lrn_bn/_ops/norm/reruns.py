@@ -11,15 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..._compat import forward_grad_is_enabled, is_in_backward, saved_tensor_hooks
+from ..._compat import backward_pass_id, forward_grad_is_enabled, saved_tensor_hooks
 
 # By a layer's running mean: how many of its first runs have left the counting to their re-run.
 _owed = WeakIdKeyDictionary()
-
-
-def _could_run_again() -> bool:
-    """In the forward of an autograd.Function, or under hooks for saved tensors."""
-    return not forward_grad_is_enabled() or saved_tensor_hooks() is not None
 
 
 def _is_rerun() -> bool:
@@ -34,8 +29,9 @@ def counts_batch(running_mean: Tensor, tracks: bool = True) -> bool:
 
     It does not `track` where `track_running_stats` is off, as fairscale has it for first runs.
     """
-    if not (is_in_backward() and _is_rerun()):
-        if _could_run_again():
+    if backward_pass_id() == -1 or not _is_rerun():
+        # It could run again from the forward of an autograd.Function, or under hooks.
+        if not forward_grad_is_enabled() or saved_tensor_hooks() is not None:
             _owed[running_mean] = _owed.get(running_mean, 0) + (not tracks)
         return tracks
     owed = _owed.get(running_mean)
