@@ -43,8 +43,16 @@ def test_backend(seeds):
 
 
 def compiled(model):
+    """In channels last wherever that is safe, which the default would not choose at this size."""
     torch.compiler.reset()
-    return torch.compile(model, backend="torch_lrn_bn")
+    return torch.compile(model, backend="torch_lrn_bn", options={"channels_last": True})
+
+
+@seeds(80)
+def test_the_choice_of_a_layout_cannot_be_seen(seeds):
+    tlb.backend_report(clear=True)
+    assert sum(programs.compare_layouts(seed, compiled) for seed in seeds) > len(seeds) / 2
+    assert sum(region.convolutions for region in tlb.backend_report().regions) > len(seeds)
 
 
 @seeds(24)

@@ -200,6 +200,11 @@ def record_running_module_as(cls: type) -> None:
         stack[key] = (stack[key][0], cls)
 
 
+def size_hint(size: int | torch.SymInt) -> int:
+    """A symbolic size as it is in the example, which makes no guard. An unknown one is 1."""
+    return (size.node.hint or 1) if isinstance(size, torch.SymInt) else size
+
+
 def is_plain_fake(value: object) -> bool:
     return type(value) is FakeTensor
 

@@ -119,6 +119,47 @@ KINDS = {
         "{a} = F.leaky_relu({norm}, 0.1, True); raise_one_through_numpy({a}); {a} = {a}.sin()",
     ],
 }
+# For the backend's choice of a layout: what can show one, amid convolutions that start regions.
+SHOWING_LAYOUTS = [
+    *["{a} = m.conv({b})", "{a} = m.unit({b})", "{a} = {activated}", "{a} = m.conv({b}) + {c}"] * 3,
+    "{a} = {b}.view(len({b}), -1).cumsum(1).view_as({b}) / 9",
+    "{a} = {b}.reshape(-1).mul_(0.5).view_as({b})",
+    "{a} = {b}.flatten(2).neg_().unflatten(2, {b}.shape[2:])",
+    "{a} = {b}.contiguous()",
+    "{a} = {b}.contiguous().mul_(0.5)",
+    "{a} = {b}.clone()",
+    "{a} = {b}.to({b}.dtype)",
+    "{a} = {b}.double().float().to({b}.dtype).detach() * 0 + {b}",
+    "{a} = m.drop({b})",
+    "{a} = {b}.as_strided({b}.shape, {b}.stride()).flip(3)",
+    "{a} = {b} * ({b}.stride(1) % 5 + {b}.is_contiguous())",
+    "{a} = {b} + torch.rand_like({b})",
+    "{a} = {b} + torch.empty_like({b}).normal_()",
+    "{a} = F.dropout({b}, 0.3)",
+    "{a} = F.dropout2d({b}, 0.3)",
+    "{a} = {b} * {b}.new_empty(len({b}), 1, 1, 1).bernoulli_(0.7)",
+    "{a} = torch.cat({b}.chunk(2, 1)[::-1], 1)",
+    "o = m.conv({b}); o[:, :2].relu_(); {a} = m.conv(o)",
+    "o = m.conv({b}); p, q = o.split(2, 1); {a} = torch.cat([q.sigmoid(), p], 1); m.kept = p",
+    "{a} = F.pad({b}[:, :, 1:], (0, 0, 0, 1))",
+    "{a} = {b} * F.conv2d(F.adaptive_avg_pool2d({c}, 1), m.conv.weight[:, :, :1, :1]).sigmoid()",
+    "{a} = {b} + F.conv2d({c}.mean(1, keepdim=True), m.conv.weight[:, :1], padding=1)",
+    "{a} = F.conv_transpose2d({b}, m.conv.weight, padding=1)",
+    "{a} = {b} * m.conv.weight[0]",
+    "{a} = {b} + {c}.mean(0)",
+    "{a} = {b} + {c}.sum(1, keepdim=True)",
+    "{a} += {b}",
+    "{a} = {b}",
+    "{a}.relu_()",
+    "{a}[:, 0] = 1",
+    "torch._dynamo.graph_break()",
+    "m.seen.append({a})",
+    "m.seen.append(look_at({a}))",
+    "{a} = m.watched({b})",
+    "{a} = checkpoint(m.block, m.conv({b}), use_reentrant=False)",
+    "{a} = checkpoint(m.conv, {b}, use_reentrant=False)",
+    "with torch.no_grad(): {a} = m.conv({b})",
+]
 SHARINGS = [
     lambda m: setattr(m, "twin", m.bn),
     lambda m: setattr(m.twin, "running_mean", m.bn.running_mean),
@@ -142,6 +183,11 @@ def raise_one_through_numpy(tensor):
 def rebind(tensor):
     tensor.data = tensor.data.clamp(-1, 1)
     tensor.data = tensor.data * 2
+
+
+@torch.compiler.disable
+def look_at(tensor):
+    return torch.tensor(tensor.stride())
 
 
 class Counting(nn.BatchNorm2d):
@@ -184,6 +230,8 @@ class Program(nn.Module):
         for name in "vector", "level":
             self.register_buffer(name, torch.rand(1, CHANNELS, 1, 1))
         self.flag, self.steps, self.kept = False, 0, None
+        self.seen, self.watched = [], nn.Sequential(conv(), nn.Identity())
+        self.watched[0].register_forward_hook(lambda _, x, y: y.view(-1).view_as(y) + y.stride(3))
         self.options = types.SimpleNamespace(on=False)
 
     def statistics(self):
@@ -198,7 +246,7 @@ def kind_of(seed):
     return None if seed % 2 else list(KINDS)[seed // 2 % len(KINDS)]
 
 
-def generate(seed):
+def generate(seed, of_layouts=False):
     """A model around one norm [+ add] + activation, with other statements in and around it."""
     rng = random.Random(seed)
 
@@ -212,7 +260,8 @@ def generate(seed):
         )
 
     def noise(most):
-        for statement in rng.choices(STATEMENTS, k=rng.randint(0, most)):
+        statements, most = (SHOWING_LAYOUTS, 3 * most) if of_layouts else (STATEMENTS, most)
+        for statement in rng.choices(statements, k=rng.randint(0, most)):
             if rng.random() < 0.35 or statement.startswith("raise"):
                 yield f"if {fill(rng.choice(CONDITIONS))}:"
                 yield f"    {fill(statement)}"
@@ -221,7 +270,7 @@ def generate(seed):
 
     add = rng.choice([[], [], ["y += x"], ["y = y + x"], ["y = m.shortcut(x) + y"]])
     special, first = [], rng.choice(NORMS)
-    if kind := kind_of(seed):
+    if kind := not of_layouts and kind_of(seed):
         special, add = [fill(rng.choice(KINDS[kind]))], add or ["y = y + x"]
         first = rng.choice([first, NORMS[0], NORMS[0]])
     lines = [
@@ -286,6 +335,43 @@ def step(model, call, x, mode, extra, layout=torch.clone):
         return None, error
     model.kept = None
     return result | {"state": copy.deepcopy(model.state_dict())}, None
+
+
+def seen_of_layouts(model, call, x):
+    """Values and strides of all that a step gives, and of the gradients as autograd makes them."""
+    torch.manual_seed(1)
+    leaf = x.clone().requires_grad_()
+    outputs = call(argument := leaf.clone(), None)
+    outputs = [*(outputs if isinstance(outputs, tuple) else [outputs]), argument, *model.seen]
+    outputs += [] if model.kept is None else [model.kept]
+    storages = [y.untyped_storage() for y in outputs]
+    with_gradients = [y for y in outputs if y.requires_grad]
+    loss = sum(y.sin().sum() for y in with_gradients)
+    inputs = [leaf, *model.parameters()]
+    gradients = torch.autograd.grad(loss, inputs + with_gradients, allow_unused=True)
+    laid_out = [*outputs, *gradients[: len(inputs)]]
+    return {
+        "values": [*outputs, *gradients, *model.buffers(), torch.rand(1)],
+        "strides": [None if y is None else y.stride() for y in laid_out],
+        "aliases": [[first is second for first in storages] for second in storages],
+    }
+
+
+def compare_layouts(seed, rewrite):
+    """Returns whether torch itself ran the program."""
+    original, x = (
+        generate(seed, of_layouts=True),
+        torch.randn(seed % 3 + 1, CHANNELS, 3, 3).double(),
+    )
+    model, SWITCHES.on = copy.deepcopy(original), False
+    try:
+        expected = seen_of_layouts(original, original, x)
+    except (RuntimeError, ValueError):
+        return False
+    note = f"seed {seed}:\n{original.source}\n"
+    actual = seen_of_layouts(model, rewrite(model), x)
+    torch.testing.assert_close(actual, expected, rtol=1e-8, atol=1e-8, msg=lambda text: note + text)
+    return True
 
 
 def compare(seed, rewrite, steps=4):

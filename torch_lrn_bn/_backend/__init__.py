@@ -1,6 +1,6 @@
 """The `torch.compile` backends, which rewrite the graph that Dynamo has captured.
 
-Four passes go over a graph: recognise.py, layout.py, fuse.py and memory.py. Dynamo's guards vouch
+Four passes go over a graph: recognise.py, fuse.py, layout.py and memory.py. Dynamo's guards vouch
 for the graph, so the model needs no change and no watching.
 """
 
@@ -11,12 +11,13 @@ from torch import fx
 
 from .. import _compat
 from .._graph.backend_report import Finding, is_whole_model, record
+from .._graph.report import RegionReport
 from .._memory.tally import Notice
 from .._ops.dispatch import ops
 from .accesses import Accesses
 from .checkpoints import checkpoints_in, eager_checkpoint
 from .fuse import Fuser
-from .layout import with_unseen_layout
+from .layout import choose_layouts
 from .memory import always_saving, take_out_marks, with_cheap_recipes
 from .overlap import Graph
 from .recognise import recognise
@@ -28,25 +29,33 @@ _notices: dict[int, tuple[object, Notice]] = {}
 class _Rewrite:
     """Rewrites a graph in place, and the bodies of its checkpoints."""
 
-    def __init__(self, module: fx.GraphModule, for_inductor: bool, is_body: bool = False) -> None:
-        self._module, self._stock = module, copy.deepcopy(module.graph)
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        for_inductor: bool,
+        channels_last: bool | None = None,
+        is_body: bool = False,
+    ) -> None:
+        self._module, self._stock, graph = module, copy.deepcopy(module.graph), module.graph
         self.findings: list[Finding] = []
-        twins = dict(zip(module.graph.nodes, self._stock.nodes, strict=True))
+        self.regions: list[RegionReport] = []
+        twins = dict(zip(graph.nodes, self._stock.nodes, strict=True))
         for node, body in checkpoints_in(module):
             take_out_marks(body.graph)
-            inner = _Rewrite(body, for_inductor, is_body=True)
+            inner = _Rewrite(body, for_inductor, channels_last, is_body=True)
             self.findings += inner.findings
+            self.regions += inner.regions
             twins[node].target = eager_checkpoint(body, inner.eager(), inner.only_read)
             if not for_inductor:
                 node.target = twins[node].target
-        norms = recognise(module.graph)
-        unseen_layouts = with_unseen_layout(module.graph)
-        self._accesses = accesses = Accesses(module.graph, norms)
-        inputs = module.graph.find_nodes(op="placeholder")
+        norms = recognise(graph)
+        self._accesses = accesses = Accesses(graph, norms)
+        inputs = graph.find_nodes(op="placeholder")
         self.only_read: list[bool] = [accesses.is_only_read(node) for node in inputs]
-        runs_again = is_body and not for_inductor
-        self.findings += Fuser(module, accesses, unseen_layouts, for_inductor, runs_again).fuse(
-            norms
+        fuser = Fuser(module, accesses, for_inductor, runs_again=is_body and not for_inductor)
+        self.findings += fuser.fuse(norms)
+        self.regions += choose_layouts(
+            graph, accesses, fuser.revealed, channels_last, not for_inductor
         )
         self._apart = accesses.assumed_apart()
         module.recompile()
@@ -75,6 +84,11 @@ def without_codegen(
     saves_memory = others.pop("save_memory", False)
     if not isinstance(saves_memory, bool):
         raise TypeError(f'options["save_memory"] must be a bool, but got {saves_memory!r}')
+    channels_last = others.pop("channels_last", None)
+    if not isinstance(channels_last, bool | None):
+        raise TypeError(
+            f'options["channels_last"] must be a bool or None, but got {channels_last!r}'
+        )
     if mode or others:
         given = f"mode={mode!r}" if mode else f"options={others!r}"
         raise ValueError(
@@ -82,8 +96,10 @@ def without_codegen(
             'For Inductor\'s modes and options, use backend="torch_lrn_bn_inductor".'
         )
     marks = take_out_marks(module.graph)
-    rewrite = _Rewrite(module, for_inductor=False)
-    graph = record(rewrite.findings, module, example_inputs, rewrite.eager_or_saving())
+    rewrite = _Rewrite(module, False, channels_last)
+    graph = record(
+        rewrite.findings, rewrite.regions, module, example_inputs, rewrite.eager_or_saving()
+    )
     if not (saves_memory or marks):
         return graph
     notice = Notice() if any(marks) else None
@@ -106,10 +122,15 @@ def with_inductor(
             'Inductor decides for itself what backward keeps. For options={"save_memory": True}, '
             'use backend="torch_lrn_bn".'
         )
+    if options.pop("channels_last", None) is not None:
+        raise ValueError(
+            'Inductor chooses the layout itself. For the option "channels_last", use '
+            'backend="torch_lrn_bn".'
+        )
     rewrite = _Rewrite(module, for_inductor=True)
     # Or Inductor copies each convolution's channels-last result back to the traced layout.
     _compat.let_inductor_choose_layouts(
         [getattr(ops, name).default for name in _compat.native_op_names()]
     )
     graph = rewrite.checked(_compat.compile_with_inductor(module, example_inputs, mode, options))
-    return record(rewrite.findings, module, example_inputs, graph)
+    return record(rewrite.findings, rewrite.regions, module, example_inputs, graph)

@@ -66,7 +66,10 @@ class Accesses:
         return bisect_right(positions, begin) < bisect_left(positions, end)
 
     def note_replacement(self, old: fx.Node, new: fx.Node) -> None:
-        self._memory[new] = self._memory[old]
+        self._memory[new] = self._memory.get(old)
+
+    def note_copy(self, new: fx.Node) -> None:
+        self._memory[new] = new
 
     def modes_may_change(self, first: fx.Node, last: fx.Node) -> bool:
         return self._any_between(self._mode_changes, first, last)

@@ -1,4 +1,4 @@
-"""The third pass: replaces each norm [+ add] [+ activation] of one graph by one call."""
+"""The second pass: replaces each norm [+ add] [+ activation] of one graph by one call."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,6 +10,7 @@ from torch import Tensor, fx
 
 from .._compat import checkpoint_context
 from .._graph.backend_report import LEFT_TO_INDUCTOR, Finding, origin_of
+from .._graph.calls import name_of_call
 from .._graph.chains import Chain, find_chain, nodes_between
 from .._graph.report import LayerReport
 from .._ops.activations import ACTIVATIONS, NO_ACTIVATION
@@ -22,8 +23,9 @@ from .._ops.norm.steps import PRELU, slopes_of
 from .._ops.norm.tail import ALWAYS, IF_THAT_FREES_MEMORY
 from ..nn._layouts import has_torchs_layout, plainly_contiguous
 from .accesses import Accesses
+from .effects import Effect, effect_of
 from .exposure import exposed_values
-from .layout import is_only_cast_to
+from .layout_ops import HANDS_ON_LAYOUT, ONLY_LAYS_OUT
 from .memory import IS_PROVED
 from .recognise import ALREADY_OURS, Found, FoundNorm, counting_before
 from .steps import step_in_graph, symbolic_slope
@@ -43,18 +45,17 @@ class Fuser:
         self,
         module: fx.GraphModule,
         accesses: Accesses,
-        unseen_layouts: set[fx.Node],
         for_inductor: bool,
         runs_again: bool,
     ) -> None:
         """`runs_again` is for the body of a checkpoint that runs eagerly."""
-        self.graph, self.accesses, self.unseen_layouts = module.graph, accesses, unseen_layouts
+        self.graph, self.accesses = module.graph, accesses
         self.for_inductor, self.runs_again = for_inductor, runs_again
         self.has_policy = runs_again and checkpoint_context(module) is not None
         # Inductor has no writes but those of its graph, and a checkpoint's body keeps nothing.
-        self.exposed = exposed_values(
-            self.graph, {} if for_inductor else accesses.effects, not (runs_again or for_inductor)
-        )
+        effects = {} if for_inductor else accesses.effects
+        self.revealed = exposed_values(self.graph, effects, with_outputs=False)
+        self.exposed = exposed_values(self.graph, effects, not (runs_again or for_inductor))
         self._replacements: dict[fx.Node, fx.Node] = {}
 
     def fuse(self, norms: Mapping[fx.Node, Found]) -> list[Finding]:
@@ -92,10 +93,10 @@ class Fuser:
 
     def _replace(self, nodes: list[fx.Node], new: fx.Node) -> None:
         """A value on the way has no user left, but those that read its shape."""
-        new.meta = nodes[-1].meta | new.meta
+        new.meta = nodes[-1].meta | new.meta | {HANDS_ON_LAYOUT: True}
         self.accesses.note_replacement(nodes[-1], new)
-        if nodes[-1] in self.exposed:
-            self.exposed.add(new)
+        for values in self.exposed, self.revealed:
+            values.update([new] if nodes[-1] in values else [])
         for node in reversed(nodes):
             self._replacements[node] = new
             node.replace_all_uses_with(new)
@@ -214,7 +215,7 @@ class Fuser:
         call = call._replace(tail=tail)
         if norm.kind and (dtype := value_of(call.x).dtype) != value_of(node).dtype:
             # CUDA's autocast. The add would see the dtype too.
-            widens = chain.add is not None or not is_only_cast_to(last, dtype)
+            widens = chain.add is not None or not _is_only_cast_to(last, dtype)
             call = call._replace(norm=call.norm._replace(widens=widens))
         if value_of(last).requires_grad:
             call = self._with_copies(call, norm, chain)
@@ -223,19 +224,16 @@ class Fuser:
             scale, offset = (self._add_node(torch.flatten, v) for v in (call.scale, call.offset))
             zeros, ones = (self._add_node(f, scale) for f in (torch.zeros_like, torch.ones_like))
             return _tracked(call._replace(x=x, scale=scale, offset=offset), Tracking(zeros, ones))
-        laid_out = norm.kind and norm.kind.laid_out
-        if laid_out and not self._keeps_its_layout(norm.call.x, node):
-            return call._replace(x=self._add_node(laid_out, call.x))
+        if norm.kind and norm.kind.laid_out and not _keeps_its_layout(value_of(norm.call.x), node):
+            x = self._add_node(norm.kind.laid_out, call.x)
+            x.meta["example_value"] = value_of(node)
+            # In another layout than the result's, torch's norm would have kept a copy of x.
+            if have_one_layout(
+                value_of(norm.call.x), value_of(node)
+            ) or self.accesses.stays_unchanged(call.x, node):  # type: ignore[arg-type]
+                x.meta[ONLY_LAYS_OUT] = True
+            return call._replace(x=x)
         return call
-
-    def _keeps_its_layout(self, x: Any, node: fx.Node) -> bool:
-        example = value_of(x)
-        if fits_both_layouts(example) or not has_torchs_layout(example):
-            return False
-        if node.target is F.batch_norm or have_one_layout(example, value_of(node)):
-            return True
-        # torch's would have kept a copy of x, in its own layout.
-        return node in self.unseen_layouts and self.accesses.stays_unchanged(x, node)
 
     def _with_copies(self, call: NormCall, norm: FoundNorm, chain: Chain) -> NormCall:
         """Backward gets copies of what the model's own ops did not keep, and it might overwrite."""
@@ -244,13 +242,12 @@ class Fuser:
         def copy(value: Any, is_needed: bool, is_needed_unless_trained: bool = False) -> Any:
             if value is None or self.accesses.stays_unchanged(value, position):
                 return value
-            if is_needed:
-                return self._add_node(torch.clone, value)
-            return (
-                self._add_node(_copy_unless_kept, value, *operands)
-                if is_needed_unless_trained
-                else value
-            )
+            if not (is_needed or is_needed_unless_trained):
+                return value
+            unless_kept = () if is_needed else operands
+            new = self._add_node(_copy_unless_kept, value, *unless_kept)
+            new.meta |= {"example_value": value_of(value), HANDS_ON_LAYOUT: True}
+            return new
 
         x, scale, offset, tail = *operands, call.tail
         needs_x = call.norm.of_input or needs_gradient(value_of(scale), value_of(offset))
@@ -263,6 +260,20 @@ class Fuser:
             offset=copy(offset, offset is not None and not value_of(offset).is_leaf),
             tail=tail._replace(side_input=copy(tail.side_input, of_side)),
         )
+
+
+def _keeps_its_layout(x: Tensor, node: fx.Node) -> bool:
+    if fits_both_layouts(x) or not has_torchs_layout(x):
+        return False
+    return node.target is F.batch_norm or have_one_layout(x, value_of(node))
+
+
+def _is_only_cast_to(node: fx.Node, dtype: torch.dtype) -> bool:
+    """Whether its one user is a convolution that autocast runs in that dtype."""
+    user = next(iter(node.users), node)
+    is_convolution = name_of_call(user).startswith("conv") and effect_of(user) is Effect.FRESH
+    is_its_input = len(node.users) == 1 and user.args[:1] == (node,) and node not in user.args[1:]
+    return is_convolution and is_its_input and value_of(user).dtype == dtype
 
 
 def _tracked(call: NormCall, tracking: Tracking) -> NormCall:
@@ -286,8 +297,8 @@ def _synchronises(node: fx.Node) -> bool:
     return node.target is run_in_graph and from_plain_tuples(*node.args).norm.peers is not None
 
 
-def _copy_unless_kept(tensor: Tensor, x: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
-    return tensor if needs_gradient(x, scale, offset) else tensor.clone()
+def _copy_unless_kept(tensor: Tensor, *operands: Tensor) -> Tensor:
+    return tensor if needs_gradient(*operands) else tensor.clone()
 
 
 def _torchs_lrn(x: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:

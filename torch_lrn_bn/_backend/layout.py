@@ -1,60 +1,158 @@
-"""The second pass: where nothing can tell a layout or dtype, so that a norm may keep its own."""
+"""The third pass: runs in channels last the regions where that pays, and converts at their edges.
 
-from torch import fx
+It comes after fusing, since a fused call hands on whatever layout it is given. So no pass has to
+work out the strides again.
+"""
 
-from .._graph.calls import function_of, name_of_call, names, reads_metadata, step_of
-from .._graph.kinds import BY_FUNCTION
-from .._ops.norm.call import run_in_graph
+import math
+
+import torch
+from torch import Tensor, fx
+
+from .._compat import size_hint
+from .._graph.backend_report import origin_of
+from .._graph.calls import name_of_call
+from .._graph.report import RegionReport
+from .accesses import Accesses
 from .effects import Effect, effect_of
-from .values import fits_both_layouts, tensor_of
+from .layout_ops import HANDS_ON_LAYOUT, ignores_values, is_convolution, is_idle_in_a_region
+from .regions import CHANNELS_LAST, Region, find_regions, format_of
+from .values import fits_both_layouts, value_of
 
-_CONVOLUTIONS = names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
-# Given another layout, these give the same values, but may hand that layout on.
-_INDIFFERENT = _CONVOLUTIONS | names(
-    """
-    add sub mul div truediv neg cat sigmoid tanh elu mish hardsigmoid pad interpolate mean sum
-    avg_pool2d avg_pool3d max_pool2d max_pool3d adaptive_avg_pool2d adaptive_avg_pool3d
-    """
-)
+_COST_OF_AN_EDGE = 2
+_FEWEST_ELEMENTS = 1 << 13
 
 
-def _is_convolution_of(node: fx.Node, user: fx.Node) -> bool:
-    is_known = name_of_call(user) in _CONVOLUTIONS and effect_of(user) is Effect.FRESH
-    return is_known and user.args[:1] == (node,) and node not in user.args[1:]
+def choose_layouts(
+    graph: fx.Graph, accesses: Accesses, exposed: set[fx.Node], setting: bool | None, may_copy: bool
+) -> list[RegionReport]:
+    """`setting` is the option: None chooses. Unless it `may_copy`, it only takes copies away."""
+    reports = []
+    for region in [] if setting is False else find_regions(graph, exposed):
+        if any(map(_changes, region.nodes)):
+            edges = _edges(region)
+            if edges and not may_copy:
+                continue
+            reason = _objection(region, edges) if edges and setting is None else None
+            reports.append((region, _report(region, reason)))
+    for region, report in reports:
+        if report.changed:
+            _convert(graph, region, accesses)
+    return [report for _, report in reports]
 
 
-def _is_channels_last(node: fx.Node) -> bool:
-    example = tensor_of(node)
-    if example is None or example.dim() < 4 or fits_both_layouts(example):
+def _changes(node: fx.Node) -> bool:
+    example = value_of(node)
+    if not isinstance(example, Tensor) or example.dim() not in CHANNELS_LAST:
         return False
-    return example.movedim(1, -1).is_contiguous()
+    return format_of(example) is torch.contiguous_format and not fits_both_layouts(example)
 
 
-def _is_indifferent(node: fx.Node) -> bool:
-    if node.target is run_in_graph or function_of(node) in BY_FUNCTION:
-        return tensor_of(node) is not None
-    is_listed = step_of(node) is not None or name_of_call(node) in _INDIFFERENT
-    return is_listed and effect_of(node) is not Effect.UNKNOWN
+def _is_an_image(node: fx.Node, operand: fx.Node) -> bool:
+    """Rather than a weight, or a vector that is broadcast."""
+    example = value_of(operand)
+    if is_convolution(node):
+        return (
+            operand is node.all_input_nodes[0]
+            and example.dim() == value_of(node.all_input_nodes[1]).dim()
+        )
+    return example.dim() in CHANNELS_LAST and (
+        node.target is torch.cat or not fits_both_layouts(example)
+    )
 
 
-def with_unseen_layout(graph: fx.Graph) -> set[fx.Node]:
-    """The values that could be channels last: all that comes of them ends in a convolution whose
-    result is that already."""
-    unseen: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
-        if node.op != "output" and all(
-            reads_metadata(user)
-            or (_is_convolution_of(node, user) and _is_channels_last(user))
-            or (user in unseen and _is_indifferent(user))
-            for user in node.users
-        ):
-            unseen.add(node)
-    return unseen
+def _edges(region: Region) -> list[fx.Node]:
+    """The values that have to be converted, on their way in and on their way out."""
+    entering = {v for node, v in region.operands_from_outside() if _is_an_image(node, v)}
+    return [
+        v for v in (*entering, *region.leaving) if format_of(value_of(v)) is torch.contiguous_format
+    ]
 
 
-def is_only_cast_to(node: fx.Node, dtype: object) -> bool:
-    """Whether its one user is a convolution that autocast runs in that dtype."""
-    users = list(node.users)
-    if len(users) != 1 or not _is_convolution_of(node, users[0]):
-        return False
-    return (result := tensor_of(users[0])) is not None and result.dtype == dtype
+def _elements(node: fx.Node) -> int:
+    return math.prod(map(size_hint, value_of(node).shape))
+
+
+def _objection(region: Region, edges: list[fx.Node]) -> str | None:
+    convolutions = list(filter(is_convolution, region.nodes))
+    example = value_of(convolutions[0])
+    fast = (torch.float32, torch.bfloat16) if example.is_cpu else (torch.float16, torch.bfloat16)
+    if example.device.type not in ("cpu", "cuda") or example.dtype not in fast:
+        return f"convolutions in {example.dtype} gain nothing on {example.device.type}"
+    spared = sum(_elements(node) + _elements(node.all_input_nodes[0]) for node in convolutions)
+    if spared < _FEWEST_ELEMENTS * len(convolutions):
+        return "its tensors are small"
+    if spared < _COST_OF_AN_EDGE * sum(map(_elements, edges)):
+        return "converting at its edges would cost more than its convolutions gain"
+    return None
+
+
+def _report(region: Region, reason: str | None) -> RegionReport:
+    names = [origin_of(node)[0] for node in region.nodes if is_convolution(node)]
+    inside = set(region.nodes)
+    ends = [
+        "the graph's end" if user.op == "output" else name_of_call(user)
+        for node in sorted(region.leaving)
+        for user in node.users
+        if user not in inside and not ignores_values(user)
+    ]
+    return RegionReport(names[0], names[-1], len(names), tuple(dict.fromkeys(ends)), reason)
+
+
+def _may_write(node: fx.Node) -> bool:
+    """Or change the grad mode."""
+    is_call = node.op.startswith("call_") and HANDS_ON_LAYOUT not in node.meta
+    return is_call and effect_of(node) in (Effect.IN_PLACE, Effect.UNKNOWN)
+
+
+def _convert(graph: fx.Graph, region: Region, accesses: Accesses) -> None:
+    def call(function: object, value: fx.Node, *more: object) -> fx.Node:
+        new = graph.call_function(function, (value, *more))  # type: ignore[arg-type]
+        new.meta["example_value"] = value_of(value)
+        return new
+
+    inside, outer = set(region.nodes), dict[fx.Node, list[fx.Node]]()
+    for node, operand in region.operands_from_outside():
+        if format_of(value_of(operand)) is torch.contiguous_format:
+            outer.setdefault(node, []).append(operand)
+    entered: dict[fx.Node, fx.Node] = {}  # the copies that are still up to date
+    node = region.nodes[0]
+    while node is not region.nodes[-1].next:
+        if node not in inside and _may_write(node):
+            entered.clear()
+        with graph.inserting_before(node):
+            for operand in outer.get(node, ()):
+                if _is_an_image(node, operand):
+                    if operand not in entered:
+                        entered[operand] = call(_enter, operand)
+                        accesses.note_copy(entered[operand])
+                    node.replace_input_with(operand, entered[operand])
+                elif value_of(node).requires_grad and value_of(operand).requires_grad:
+                    node.replace_input_with(operand, call(_with_contiguous_gradient, operand))
+        node = node.next
+    for node in region.leaving:
+        with graph.inserting_after(node):
+            new = call(_leave, node, format_of(value_of(node)) is torch.contiguous_format)
+        accesses.note_replacement(node, new)
+        node.replace_all_uses_with(new, lambda user, new=new: user is not new)
+    for node in filter(is_idle_in_a_region, region.nodes):
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        graph.erase_node(node)
+
+
+def _with_contiguous_gradient(x: Tensor) -> Tensor:
+    """These are views, but their backward passes copy a gradient that lies in another order."""
+    return x.flatten().view(x.shape)
+
+
+def _enter(x: Tensor) -> Tensor:
+    x = _with_contiguous_gradient(x) if x.requires_grad else x
+    return x.clone(memory_format=CHANNELS_LAST[x.dim()])
+
+
+def _leave(x: Tensor, is_contiguous: bool) -> Tensor:
+    if not is_contiguous:
+        return x.contiguous(memory_format=CHANNELS_LAST[x.dim()])
+    if x.requires_grad and x.dim() in CHANNELS_LAST and not x.is_contiguous():
+        x = _with_contiguous_gradient(x.movedim(1, -1)).movedim(-1, 1)
+    return x.clone(memory_format=torch.contiguous_format)

@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 
 from .. import _compat
 from .kinds import has_kernel, is_normalization, no_kernel_for
-from .report import ConversionReport, LayerReport
+from .report import ConversionReport, LayerReport, RegionReport
 
 LEFT_TO_INDUCTOR = "Inductor can fold it into its neighbours"
 NO_KERNEL_FOR_KIND = "there is no kernel for its kind"
@@ -51,6 +51,7 @@ class _Model:
 class _Records:
     # Each row with what tells its layer from others of that name.
     rows: list[tuple[object, LayerReport]] = field(default_factory=list)
+    regions: list[RegionReport] = field(default_factory=list)
     models: dict[int, _Model] = field(default_factory=dict)
     frames: dict[tuple[object, str], _compat.CompiledFrame] = field(default_factory=dict)
 
@@ -159,12 +160,14 @@ def _has_kernels(findings: Sequence[Finding]) -> bool:
 
 def record(
     findings: Sequence[Finding],
+    regions: Sequence[RegionReport],
     module: fx.GraphModule,
     inputs: Sequence[object],
     graph: Callable[..., object],
 ) -> Callable[..., object]:
     """Returns what to run. A graph of a part of a model may go on to serve other parts like it."""
     frame, running = _compat.compiled_frame(), _compiled_modules()
+    _records.regions += regions
     findings = [_named_from(finding, running) for finding in findings]
     model = _record(findings, frame, _compat.ends_its_frame(module))
     if len(running) > 1:
@@ -212,7 +215,7 @@ def backend_report(*, clear: bool = False) -> ConversionReport:
         clear: Whether to start the next report afresh.
     """
     global _records
-    keyed = list(_records.rows)
+    keyed, regions = list(_records.rows), tuple(_records.regions)
     for (key, name), frame in _records.frames.items():
         if frame.is_past_the_limit():
             keyed.append((key, LayerReport(name, False, None, _AT_THE_LIMIT)))
@@ -226,5 +229,5 @@ def backend_report(*, clear: bool = False) -> ConversionReport:
         _records = _Records()
     distinct = tuple(map(_merged, by_layer.values()))
     return ConversionReport(
-        tuple(row for _, row in keyed), distinct, "" if keyed else _NOTHING_SEEN
+        tuple(row for _, row in keyed), distinct, "" if keyed else _NOTHING_SEEN, regions
     )

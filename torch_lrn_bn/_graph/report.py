@@ -20,6 +20,34 @@ class LayerReport:
 
 
 @dataclass(frozen=True)
+class RegionReport:
+    """Convolutions, from `first` to `last`, that can run in channels last together."""
+
+    first: str
+    last: str
+    convolutions: int
+    ended_by: tuple[str, ...]  # the calls that need eager mode's layout
+    reason: str | None  # why it was not changed
+
+    @property
+    def changed(self) -> bool:
+        return self.reason is None
+
+    def __str__(self) -> str:
+        span = (
+            self.first
+            if self.convolutions == 1
+            else f"{self.convolutions} convolutions from {self.first} to {self.last}"
+        )
+        ends = f"; ended by {', '.join(self.ended_by)}" if self.ended_by else ""
+        return (
+            f"channels last: {span}{ends}"
+            if self.changed
+            else f"layout kept: {span}: {self.reason}"
+        )
+
+
+@dataclass(frozen=True)
 class ConversionReport:
     """A model's normalization layers, in the order of `named_modules()`. Print it for a table."""
 
@@ -27,6 +55,7 @@ class ConversionReport:
     # For the backends, whose `layers` has a row for each graph that a layer is in: one row each.
     _distinct: tuple[LayerReport, ...] | None = field(default=None, repr=False, compare=False)
     _note: str = field(default="", repr=False, compare=False)
+    regions: tuple[RegionReport, ...] = field(default=(), repr=False)  # only the backend has any
 
     @property
     def converted(self) -> list[str]:
@@ -50,4 +79,5 @@ class ConversionReport:
         names = [layer.name or "(the model)" for layer in layers]
         width = max(map(len, names), default=0)
         rows = [f"{name:{width}}  {layer}" for name, layer in zip(names, layers, strict=True)]
+        rows += dict.fromkeys(str(region) for region in self.regions if region.changed)
         return "\n".join([*rows, self.summary, *filter(None, [self._note])])

@@ -46,7 +46,7 @@ def plainly_contiguous(x: Tensor) -> Tensor:
     return x.flatten().view(x.shape) if is_ambiguous else x
 
 
-def _suggests_channels_last(x: Tensor) -> bool:
+def suggests_channels_last(x: Tensor) -> bool:
     """torch's own reading of the strides, which also decides for axes of size 1."""
     if x.dim() not in (4, 5) or (least := x.stride(1)) == 0:
         return False
@@ -66,11 +66,11 @@ def _group_norm_keeps_channels_last(device: torch.device) -> bool:
 
 def laid_out_as_by_instance_norm(x: Tensor) -> Tensor:
     x = x if x.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
-    return x.flatten().view(x.shape) if _suggests_channels_last(x) else x
+    return x.flatten().view(x.shape) if suggests_channels_last(x) else x
 
 
 def laid_out_as_by_group_norm(x: Tensor) -> Tensor:
-    if not (_suggests_channels_last(x) and (x.is_cpu or _group_norm_keeps_channels_last(x.device))):
+    if not (suggests_channels_last(x) and (x.is_cpu or _group_norm_keeps_channels_last(x.device))):
         return laid_out_as_by_instance_norm(x)
     last = x.movedim(1, -1)
     return x if last.is_contiguous() else last.contiguous().movedim(-1, 1)

@@ -1,0 +1,95 @@
+"""The calls that give the same values in either layout. A test holds each against float64."""
+
+import operator
+
+from torch import Tensor, fx
+
+from .._graph.calls import is_torchs, name_of_call, names, reads_metadata, step_of
+from .._ops.norm.steps import IDENTITY
+from .convolutions import is_right_in_channels_last
+from .effects import Effect, effect_of
+from .values import tensor_of, value_of
+
+# The fuser's marks on its nodes.
+HANDS_ON_LAYOUT = "torch_lrn_bn.hands_on_layout"  # a kernel's call, or a copy
+ONLY_LAYS_OUT = "torch_lrn_bn.only_lays_out"  # as torch's norm would return it
+
+CONVOLUTIONS = names("conv2d conv3d conv_transpose2d conv_transpose3d")
+_ELEMENTWISE = names(
+    """
+    relu relu6 hardtanh leaky_relu prelu elu selu celu gelu silu mish hardswish hardsigmoid
+    sigmoid tanh softplus add sub mul div truediv neg iadd isub imul itruediv clamp
+    """
+)
+_FRESH = CONVOLUTIONS | names(
+    """
+    avg_pool2d avg_pool3d max_pool2d max_pool3d adaptive_avg_pool2d adaptive_avg_pool3d
+    cat mean pad interpolate pixel_shuffle
+    """
+)
+_CASTS = names("to type_as float half bfloat16")
+_CHANNEL_DROPOUTS = names("dropout2d dropout3d")  # which draw one number a channel
+_MAKERS = names("new_empty new_zeros new_ones new_full")
+
+
+def ignores_values(node: fx.Node) -> bool:
+    """Whether it reads no more of a tensor than its shape, dtype and device."""
+    return reads_metadata(node) or (node.op == "call_method" and node.target in _MAKERS)
+
+
+def is_convolution(node: fx.Node) -> bool:
+    return name_of_call(node) in CONVOLUTIONS and is_torchs(node)
+
+
+def is_idle_in_a_region(node: fx.Node) -> bool:
+    """It only gives a tensor the layout that eager mode has."""
+    return ONLY_LAYS_OUT in node.meta or node.target == "contiguous"
+
+
+def is_a_part(node: fx.Node) -> bool:
+    return node.target is operator.getitem or name_of_call(node) in ("chunk", "split")
+
+
+def effect_in_either_layout(node: fx.Node) -> Effect:
+    """`UNKNOWN` for a call that may show its operands' layout, or is not known to be right."""
+    if ONLY_LAYS_OUT in node.meta:
+        return Effect.VIEW
+    if HANDS_ON_LAYOUT in node.meta:
+        return Effect.FRESH
+    if not node.op.startswith("call_") or (effect := effect_of(node)) is Effect.UNKNOWN:
+        return Effect.UNKNOWN
+    name, subject, result = (
+        name_of_call(node),
+        tensor_of(node.args and node.args[0]),
+        tensor_of(node),
+    )
+    if is_a_part(node):
+        is_listed = _keeps_its_axes(node)
+    elif result is None or "memory_format" in node.kwargs:
+        is_listed = False
+    elif name == "pixel_shuffle":
+        is_listed, effect = result.dim() == 4, Effect.FRESH
+    elif name in _FRESH:
+        is_listed, effect = (
+            name not in CONVOLUTIONS or is_right_in_channels_last(node),
+            Effect.FRESH,
+        )
+    elif name in _CASTS:
+        is_listed = result.device == subject.device
+        effect = effect if result.dtype == subject.dtype else Effect.FRESH
+    elif name == "contiguous":
+        is_listed = subject.is_contiguous()
+    elif step_of(node) is IDENTITY:
+        is_listed, effect = True, Effect.VIEW
+    elif name in _CHANNEL_DROPOUTS:
+        is_listed = subject.dim() == int(name[-2]) + 2
+    else:
+        is_listed = name.removesuffix("_") in _ELEMENTWISE
+    return effect if is_listed else Effect.UNKNOWN
+
+
+def _keeps_its_axes(node: fx.Node) -> bool:
+    if node.target is not operator.getitem or not isinstance(value_of(node.args[0]), Tensor):
+        return True
+    index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+    return all(part is ... or isinstance(part, slice) for part in index)
