@@ -43,7 +43,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--chart", type=Path, help="draw the default suites, or `memory`, to here")
     parser.add_argument("--models", nargs="+", metavar="NAME", help="only these architectures")
     layouts = ["NCHW", "channels_last"]
-    parser.add_argument("--layouts", nargs="+", choices=layouts, default=layouts, help="of models")
+    parser.add_argument(
+        "--layouts", nargs="+", choices=layouts, default=layouts[:1], help="of models"
+    )
     arguments = parser.parse_args()
     if arguments.suites == ["layers"]:
         arguments.suites = list(suites.SUITES)
@@ -82,6 +84,8 @@ def run_on_models(name: str, arguments: argparse.Namespace) -> None:
     names, rounds = arguments.models, arguments.rounds
     if name != "memory":
         suite = models.SUITES[name]
+        if arguments.no_compile:
+            suite = suite._replace(routes=[r for r in suite.routes if r is not models.INDUCTOR])
         rows = models.rows(suite, names or models.MODELS, arguments.layouts, rounds)
         models.print_table(suite.title, suite.routes, rows)
         return

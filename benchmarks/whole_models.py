@@ -18,8 +18,20 @@ from .architectures import loss_of
 Rows = dict[str, ComparisonRow]
 
 
-def _through(backend: Any) -> Prepare:
-    return lambda model, deadline: torch.compile(model, backend=backend, dynamic=False)
+def _through(backend: Any, **options: bool) -> Prepare:
+    return lambda model, deadline: torch.compile(
+        model, backend=backend, dynamic=False, options=dict(options) or None
+    )
+
+
+def _by_hand_in_channels_last(route: Route) -> Route:
+    def prepare(model: Any, deadline: float) -> Callable[..., object]:
+        is_3d = any(parameter.dim() == 5 for parameter in model.parameters())
+        layout = torch.channels_last_3d if is_3d else torch.channels_last
+        call = route.prepare(model.to(memory_format=layout), deadline)
+        return lambda x: call(x.to(memory_format=layout))
+
+    return Route(f"{route.name}, channels last", prepare)
 
 
 def _on_half_the_memory(model: nn.Module, deadline: float) -> Callable[..., Any]:
@@ -35,6 +47,8 @@ def _on_half_the_memory(model: nn.Module, deadline: float) -> Callable[..., Any]
 STOCK, CONVERT, _, BACKEND, SAVING = routes.ROUTES
 # As a function, since a checkout that was only built in place has no entry points.
 WITH_INDUCTOR = Route("backend with Inductor", _through(_backend.with_inductor))
+KEEPING_LAYOUT = Route("by hand", _through(_backend.without_codegen, channels_last=False))
+BY_HAND = [KEEPING_LAYOUT, *map(_by_hand_in_channels_last, (KEEPING_LAYOUT, STOCK))]
 INDUCTOR = Route("Inductor", _through("inductor"))
 BUDGETED = Route("Inductor, budget 0.5", _on_half_the_memory)
 

@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 import torch
 
 from ..architectures import ARCHITECTURES, SHAPES
-from ..whole_models import BACKEND, CONVERT, INDUCTOR, STOCK, WITH_INDUCTOR, Route, Rows, measure
+from ..whole_models import (
+    BACKEND,
+    BY_HAND,
+    CONVERT,
+    INDUCTOR,
+    STOCK,
+    WITH_INDUCTOR,
+    Route,
+    Rows,
+    measure,
+)
 from .report import print_row
 
 LAYOUTS = {"NCHW": False, "channels_last": True}
@@ -32,9 +42,11 @@ class Suite(NamedTuple):
 
 
 SUITES = {
-    "models": Suite("A training step", [BACKEND, CONVERT]),
+    "models": Suite("A training step", [BACKEND, CONVERT, *BY_HAND, INDUCTOR]),
     "models-inductor": Suite("A training step with Inductor", [WITH_INDUCTOR, INDUCTOR]),
-    "models-inference": Suite("Inference, batch 1", [BACKEND, CONVERT], trains=False),
+    "models-inference": Suite(
+        "Inference, batch 1", [BACKEND, CONVERT, *BY_HAND, INDUCTOR], trains=False
+    ),
 }
 
 

@@ -5,6 +5,7 @@ large part of the tensor. The bounds here come from a sweep against float64, whi
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import fx
@@ -35,7 +36,7 @@ def axis_is_safe(
     return span == 1 or (guard_or_false(smaller >= 2) and guard_or_false(larger >= least))
 
 
-def _for_each_axis(value: object, axes: int) -> Sequence[object]:
+def _for_each_axis(value: object, axes: int) -> Sequence[Any]:
     values = value if isinstance(value, list | tuple) else [value]
     return [*values] * (axes // len(values))
 

@@ -134,7 +134,8 @@ def _convert(graph: fx.Graph, region: Region, accesses: Accesses) -> None:
         with graph.inserting_after(node):
             new = call(_leave, node, format_of(value_of(node)) is torch.contiguous_format)
         accesses.note_replacement(node, new)
-        node.replace_all_uses_with(new, lambda user, new=new: user is not new)
+        for user in [user for user in node.users if user is not new]:
+            user.replace_input_with(node, new)
     for node in filter(is_idle_in_a_region, region.nodes):
         node.replace_all_uses_with(node.all_input_nodes[0])
         graph.erase_node(node)

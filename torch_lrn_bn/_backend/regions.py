@@ -55,13 +55,24 @@ def _readers(node: fx.Node) -> list[fx.Node]:
 class _Candidates(dict[fx.Node, Effect]):
     """The calls that may yet be in a region."""
 
-    def leaves(self, node: fx.Node) -> bool:
-        return any(user not in self for user in _readers(node))
+    def __init__(self, effects: dict[fx.Node, Effect]) -> None:
+        super().__init__(
+            {n: effect for n, effect in effects.items() if effect is not Effect.UNKNOWN}
+        )
+        self.leaving = {node for node in self if any(user not in self for user in _readers(node))}
+        to_check = list(reversed(self))
+        while to_check:
+            if (node := to_check.pop()) in self and not self._can_stay(node):
+                del self[node]
+                to_check += node.users
+                for operand in filter(self.is_inner, node.all_input_nodes):
+                    self.leaving.add(operand)
+                    to_check += [operand, *operand.users]
 
     def is_inner(self, node: fx.Node) -> bool:
-        return node in self and not self.leaves(node)
+        return node in self and node not in self.leaving
 
-    def can_stay(self, node: fx.Node) -> bool:
+    def _can_stay(self, node: fx.Node) -> bool:
         operands = node.all_input_nodes
         outer = [operand for operand in operands if not self.is_inner(operand)]
         if len(outer) == len(operands) and not is_convolution(node):
@@ -70,7 +81,7 @@ class _Candidates(dict[fx.Node, Effect]):
             return False
         if any(_has_a_layout(v) and format_of(tensor_of(v)) is None for v in outer):
             return False
-        return not self.leaves(node) or self._can_leave(node)
+        return node not in self.leaving or self._can_leave(node)
 
     def _can_leave(self, node: fx.Node) -> bool:
         """As a copy, so nothing else may hold its memory."""
@@ -83,18 +94,9 @@ class _Candidates(dict[fx.Node, Effect]):
 
 
 def find_regions(graph: fx.Graph, excluded: set[fx.Node]) -> list[Region]:
-    effects = {node: effect_in_either_layout(node) for node in graph.nodes if node not in excluded}
-    inside = _Candidates(
-        {n: effect for n, effect in effects.items() if effect is not Effect.UNKNOWN}
-    )
-    to_check = list(reversed(inside))
-    while to_check:
-        if (node := to_check.pop()) in inside and not inside.can_stay(node):
-            del inside[node]
-            for neighbour in node, *node.all_input_nodes:
-                to_check += [neighbour, *neighbour.users]
-
-    leaving = set(filter(inside.leaves, inside))
+    nodes = (node for node in graph.nodes if node not in excluded)
+    inside = _Candidates({node: effect_in_either_layout(node) for node in nodes})
+    leaving = inside.leaving
     region_of: dict[fx.Node, Region] = {}
     for first in inside:
         to_visit, region = [first], Region([], set())

@@ -33,9 +33,8 @@ def save(ctx: Context, call: NormCall, results: Results, wanted: Wanted) -> None
             parameter, offset = offset if of_offset else None, None
         elif not recomputes and offset.dim() == 1:
             offset = None
-    x, side_input = x if keeps_x else None, side_input if keeps_side else None
-    saved: Saved = (x, scale, offset, side_input, slopes, mean, variance, y if keeps_y else None)
-    saved += (forward_scale, count, forward_offset)
+    saved: Saved = (x if keeps_x else None, scale, offset, side_input if keeps_side else None)
+    saved += (slopes, mean, variance, y if keeps_y else None, forward_scale, count, forward_offset)
     # A checkpoint knows saved tensors only by their order and shapes. With another order, it
     # notices a layer that is fused in one of its two runs and not in the other.
     ctx.save_for_backward(*(saved[::-1] if activation else saved))
