@@ -194,10 +194,14 @@ def test_convert_fuses_as_much_after_something_has_been_compiled():
 
     blocks = [Nested(nn.Conv2d(8, 8, 1), nn.BatchNorm2d(8), nn.SiLU()) for _ in range(4)]
     model, x = Nested(*blocks), torch.randn(4, 8, 64, 64)
+    peaks = [
+        peak_bytes(lambda m=m: m(x).sum().backward())
+        for m in (model, tlb.convert(copy.deepcopy(model)))
+    ]
     torch.compile(nn.Conv2d(8, 8, 1), backend="eager")(x)
     for _ in range(2):
         rows = tlb.compare(model, (x,), seconds=60, progress=False).rows
-        assert rows["convert"].peak == pytest.approx(rows["backend"].peak, abs=0.02)
+        assert rows["convert"].peak == pytest.approx(peaks[1] / peaks[0], abs=0.02)
         assert rows["convert"].peak < 0.9
 
 

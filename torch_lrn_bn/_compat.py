@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.nn.modules import module as _module
@@ -203,6 +204,11 @@ def record_running_module_as(cls: type) -> None:
 def size_hint(size: int | torch.SymInt) -> int:
     """A symbolic size as it is in the example, which makes no guard. An unknown one is 1."""
     return (size.node.hint or 1) if isinstance(size, torch.SymInt) else size
+
+
+def is_functionalized(tensor: Tensor) -> bool:
+    """By AOTAutograd, which torch 2.10 does not count as compiling."""
+    return isinstance(tensor, FunctionalTensor)
 
 
 def is_plain_fake(value: object) -> bool:

@@ -165,3 +165,39 @@ def test_a_bad_option(backend, value, message):
         torch.compile(network(), backend=backend, options={"channels_last": value})(
             torch.randn(2, 3, 4, 4)
         )
+
+
+def without_gradients(change):
+    def function(y):
+        with torch.no_grad():
+            y = change(y)
+        return y
+
+    return function
+
+
+AFTER_A_CONVOLUTION = {
+    "+= under no_grad": without_gradients(lambda y: y.add_(0.1)),
+    "contiguous under no_grad": without_gradients(lambda y: y.contiguous()),
+    "a cast under no_grad": without_gradients(lambda y: y.float()),
+    "a factor that keeps the size": lambda y: F.interpolate(y, scale_factor=1.01),
+    "a factor that doubles it": lambda y: F.interpolate(y, None, (2.01, 1)),
+    "pooling over channels": lambda y: F.max_pool3d(y, (2, 1, 1)),
+    "pooling bytes": lambda y: F.max_pool2d(y.sigmoid().mul(3).to(torch.uint8), 3, 1, 1) * y,
+    "its own weight": lambda y: F.conv2d(y, y, padding=1) / 1e4,
+}
+
+
+@pytest.mark.parametrize("name", AFTER_A_CONVOLUTION)
+def test_calls_that_differ_in_channels_last(name):
+    class Model(nn.Conv2d):
+        def forward(self, x):
+            return AFTER_A_CONVOLUTION[name](super().forward(x))
+
+    assert_same(Model(2, 4, 1), torch.randn(2, 2, 72, 72), channels_last=True)
+    assert regions()
+
+
+def test_only_the_weights_are_channels_last():
+    model = network(norm="InstanceNorm").to(memory_format=torch.channels_last)
+    assert_same(model, torch.randn(4, 3, 24, 24))

@@ -67,7 +67,7 @@ CALLS = {
     "interpolate": [
         interpolate(mode, scale_factor=factor)
         for mode in ("nearest", "nearest-exact", "bilinear", "area")
-        for factor in (0.5, 1, 2, 1.7)
+        for factor in (0.5, 0.99, 1, 2, 3)
     ]
     + [interpolate("bilinear", scale_factor=2, align_corners=True)],
     "pixel_shuffle": [lambda x: F.pixel_shuffle(x if x.dim() == 4 else x[:, :, 0], 2)],

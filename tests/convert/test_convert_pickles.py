@@ -78,7 +78,7 @@ def test_a_pickle_holds_no_line_and_no_private_name(define):
 def test_a_loaded_model_is_traced_once_and_a_copy_never(monkeypatch):
     _, converted = pair(nn.Sequential(networks.resnet(), norm()))
     analyze, traced = analysis.analyze, []
-    monkeypatch.setattr(analysis, "analyze", lambda *a, **k: traced.append(a) or analyze(*a, **k))
+    monkeypatch.setattr(analysis, "analyze", lambda *args: traced.append(args) or analyze(*args))
     assert (len(calls_of(copy.deepcopy(converted))), traced) == (5, [])
     model = reloaded(converted)
     assert [len(calls_of(model)) for _ in range(3)] == [5] * 3

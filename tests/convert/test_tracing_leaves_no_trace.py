@@ -1,8 +1,12 @@
 """Looking at a model changes nothing of the user's, and wrappers hide nothing from the plan."""
 
 import collections
+import dataclasses
 import functools
+import io
 import itertools
+import queue
+import random
 import types
 
 import networks
@@ -78,16 +82,56 @@ def test_shared_state(statement):
     assert type(model(batch())) is torch.Tensor and state() != before
 
 
-STEPS = itertools.count()
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    steps: int = 0
 
 
-def test_an_iterator_cannot_be_put_back_so_its_forward_is_not_traced():
+def step(state):
+    state.steps += 1
+
+
+# A global, what a forward does with it, and a reading that tells whether that has happened.
+GLOBALS = {
+    "iterator": (itertools.count, next, next),
+    "Python's generator": (lambda: random.Random(0), lambda g: g.random(), lambda g: g.random()),
+    "NumPy's": (lambda: np.random.default_rng(0), lambda g: g.random(), lambda g: g.random()),
+    "torch's": (
+        torch.Generator,
+        lambda g: torch.rand(1, generator=g),
+        lambda g: g.get_state().tolist(),
+    ),
+    "slots": (Slotted, step, repr),
+    "queue": (queue.Queue, lambda q: q.put(1), queue.Queue.qsize),
+    "file": (io.StringIO, lambda file: file.write("a"), io.StringIO.getvalue),
+    "method": (lambda: [].append, lambda append: append(1), lambda append: append.__self__),
+    "partial": (lambda: functools.partial(list.append, []), lambda f: f(1), lambda f: f.args),
+    "large tensor": (lambda: torch.zeros(2 << 20), lambda x: x.add_(1), lambda x: x.sum().item()),
+}
+STATE = USE = None
+
+
+@pytest.mark.parametrize("name", GLOBALS)
+def test_any_other_global_is_put_back_or_its_forward_is_not_traced(name, monkeypatch):
     class Model(networks.ConvUnit):
         def forward(self, x):
-            return super().forward(x * next(STEPS))
+            USE(STATE)
+            return super().forward(x)
 
-    assert tlb.conversion_report(convert(Model(nn.ReLU()))).fused == []
-    assert next(STEPS) == 0
+    make, use, read = GLOBALS[name]
+    monkeypatch.setitem(globals(), "STATE", make())
+    monkeypatch.setitem(globals(), "USE", use)
+    tlb.conversion_report(convert(Model(nn.ReLU())))
+    assert read(STATE) == read(make())
+
+
+def test_a_field_that_the_forward_does_not_name_may_be_anything(monkeypatch):
+    class Model(networks.ConvUnit):
+        def forward(self, x):
+            return super().forward(x * STATE.gain)
+
+    monkeypatch.setitem(globals(), "STATE", types.SimpleNamespace(gain=2, log=io.StringIO()))
+    assert tlb.conversion_report(convert(Model(nn.ReLU()))).fused == ["norm"]
 
 
 def test_no_route_or_report_asks_for_a_state_dict():

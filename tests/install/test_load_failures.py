@@ -23,7 +23,7 @@ def package(tmp_path):
 
 def load_error(package):
     with pytest.raises(ImportError) as raised:
-        runpy.run_path(str(package / "cpu.py"))
+        runpy.run_path(str(package / "_native" / "cpu.py"))
     return str(raised.value)
 
 

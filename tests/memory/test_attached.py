@@ -236,7 +236,8 @@ def test_a_gradient_penalty_peaks_no_higher_than_stocks(route, norm):
 
     stock = Network(norm, lambda: nn.LeakyReLU(0.2, inplace=True))
     model = copy.deepcopy(stock)
-    model = converted(model) if route == "convert" else torch.compile(model, backend="torch_lrn_bn")
+    backend = {"backend": "torch_lrn_bn", "options": {"channels_last": False}}
+    model = converted(model) if route == "convert" else torch.compile(model, **backend)
     assert penalty(tlb.save_memory()(model.__call__)) <= 1.02 * (plain := penalty(model))
     assert plain <= penalty(stock)
 

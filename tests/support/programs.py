@@ -159,6 +159,8 @@ SHOWING_LAYOUTS = [
     "{a} = checkpoint(m.block, m.conv({b}), use_reentrant=False)",
     "{a} = checkpoint(m.conv, {b}, use_reentrant=False)",
     "with torch.no_grad(): {a} = m.conv({b})",
+    "with torch.no_grad(): {a} += 0.1",
+    "with torch.no_grad(): {a} = {b}.contiguous()",
 ]
 SHARINGS = [
     lambda m: setattr(m, "twin", m.bn),

@@ -46,7 +46,7 @@ def is_right_in_channels_last(node: fx.Node) -> bool:
     a = dict(zip(_TRANSPOSED if is_transposed else _PARAMETERS, node.args, strict=False))
     a |= node.kwargs
     x, weight, y = tensor_of(a["input"]), tensor_of(a["weight"]), tensor_of(node)
-    if x is None or weight is None or x.dim() != weight.dim():
+    if x is None or weight is None or x.dim() != weight.dim() or x is weight:
         return False
     axes, padding = x.dim() - 2, a.get("padding", 0)
     paddings = _for_each_axis(0 if isinstance(padding, str) else padding, axes)  # never too wide

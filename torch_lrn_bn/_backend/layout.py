@@ -5,6 +5,7 @@ work out the strides again.
 """
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, fx
@@ -17,7 +18,7 @@ from .accesses import Accesses
 from .effects import Effect, effect_of
 from .layout_ops import HANDS_ON_LAYOUT, ignores_values, is_convolution, is_idle_in_a_region
 from .regions import CHANNELS_LAST, Region, find_regions, format_of
-from .values import fits_both_layouts, value_of
+from .values import fits_both_layouts, tensor_of, value_of
 
 _COST_OF_AN_EDGE = 2
 _FEWEST_ELEMENTS = 1 << 13
@@ -41,32 +42,44 @@ def choose_layouts(
     return [report for _, report in reports]
 
 
+def _is_contiguous(node: fx.Node) -> bool:
+    return format_of(tensor_of(node)) is torch.contiguous_format
+
+
 def _changes(node: fx.Node) -> bool:
     example = value_of(node)
-    if not isinstance(example, Tensor) or example.dim() not in CHANNELS_LAST:
-        return False
-    return format_of(example) is torch.contiguous_format and not fits_both_layouts(example)
+    return (
+        _is_contiguous(node) and example.dim() in CHANNELS_LAST and not fits_both_layouts(example)
+    )
+
+
+def _input_of(convolution: fx.Node) -> fx.Node:
+    return cast(fx.Node, convolution.kwargs.get("input") or convolution.args[0])
 
 
 def _is_an_image(node: fx.Node, operand: fx.Node) -> bool:
     """Rather than a weight, or a vector that is broadcast."""
     example = value_of(operand)
     if is_convolution(node):
-        return (
-            operand is node.all_input_nodes[0]
-            and example.dim() == value_of(node.all_input_nodes[1]).dim()
-        )
+        return operand is _input_of(node)
     return example.dim() in CHANNELS_LAST and (
         node.target is torch.cat or not fits_both_layouts(example)
     )
 
 
-def _edges(region: Region) -> list[fx.Node]:
-    """The values that have to be converted, on their way in and on their way out."""
-    entering = {v for node, v in region.operands_from_outside() if _is_an_image(node, v)}
+def _to_convert(region: Region) -> list[tuple[fx.Node, fx.Node]]:
+    """Its contiguous operands, but for those of calls that are channels last in eager mode too."""
     return [
-        v for v in (*entering, *region.leaving) if format_of(value_of(v)) is torch.contiguous_format
+        (node, operand)
+        for node, operand in region.operands_from_outside()
+        if _is_contiguous(operand) and format_of(tensor_of(node)) not in CHANNELS_LAST.values()
     ]
+
+
+def _edges(region: Region) -> list[fx.Node]:
+    """The values that have to be copied, on their way in and on their way out."""
+    entering = {operand for node, operand in _to_convert(region) if _is_an_image(node, operand)}
+    return [*entering, *filter(_is_contiguous, region.leaving)]
 
 
 def _elements(node: fx.Node) -> int:
@@ -79,7 +92,7 @@ def _objection(region: Region, edges: list[fx.Node]) -> str | None:
     fast = (torch.float32, torch.bfloat16) if example.is_cpu else (torch.float16, torch.bfloat16)
     if example.device.type not in ("cpu", "cuda") or example.dtype not in fast:
         return f"convolutions in {example.dtype} gain nothing on {example.device.type}"
-    spared = sum(_elements(node) + _elements(node.all_input_nodes[0]) for node in convolutions)
+    spared = sum(_elements(node) + _elements(_input_of(node)) for node in convolutions)
     if spared < _FEWEST_ELEMENTS * len(convolutions):
         return "its tensors are small"
     if spared < _COST_OF_AN_EDGE * sum(map(_elements, edges)):
@@ -112,9 +125,8 @@ def _convert(graph: fx.Graph, region: Region, accesses: Accesses) -> None:
         return new
 
     inside, outer = set(region.nodes), dict[fx.Node, list[fx.Node]]()
-    for node, operand in region.operands_from_outside():
-        if format_of(value_of(operand)) is torch.contiguous_format:
-            outer.setdefault(node, []).append(operand)
+    for node, operand in _to_convert(region):
+        outer.setdefault(node, []).append(operand)
     entered: dict[fx.Node, fx.Node] = {}  # the copies that are still up to date
     node = region.nodes[0]
     while node is not region.nodes[-1].next:
@@ -132,7 +144,7 @@ def _convert(graph: fx.Graph, region: Region, accesses: Accesses) -> None:
         node = node.next
     for node in region.leaving:
         with graph.inserting_after(node):
-            new = call(_leave, node, format_of(value_of(node)) is torch.contiguous_format)
+            new = call(_leave, node, _is_contiguous(node))
         accesses.note_replacement(node, new)
         for user in [user for user in node.users if user is not new]:
             user.replace_input_with(node, new)

@@ -65,15 +65,10 @@ def effect_in_either_layout(node: fx.Node) -> Effect:
     )
     if is_a_part(node):
         is_listed = _keeps_its_axes(node)
-    elif result is None or "memory_format" in node.kwargs:
+    elif result is None or not result.is_floating_point() or "memory_format" in node.kwargs:
         is_listed = False
-    elif name == "pixel_shuffle":
-        is_listed, effect = result.dim() == 4, Effect.FRESH
     elif name in _FRESH:
-        is_listed, effect = (
-            name not in CONVOLUTIONS or is_right_in_channels_last(node),
-            Effect.FRESH,
-        )
+        is_listed, effect = _has_usual_arguments(node, name, result.dim()), Effect.FRESH
     elif name in _CASTS:
         is_listed = result.device == subject.device
         effect = effect if result.dtype == subject.dtype else Effect.FRESH
@@ -86,6 +81,18 @@ def effect_in_either_layout(node: fx.Node) -> Effect:
     else:
         is_listed = name.removesuffix("_") in _ELEMENTWISE
     return effect if is_listed else Effect.UNKNOWN
+
+
+def _has_usual_arguments(node: fx.Node, name: str, rank: int) -> bool:
+    if name in CONVOLUTIONS:
+        return is_right_in_channels_last(node)
+    if name == "interpolate":
+        # Where the size stays or doubles, only the contiguous kernel heeds a factor such as 1.01.
+        given = node.kwargs.get("scale_factor", node.args[2] if node.args[2:] else None) or 1
+        factors = given if isinstance(given, list | tuple) else [given]
+        return all(isinstance(f, int | float) and (f < 1 or f == int(f)) for f in factors)
+    axes = 2 if name == "pixel_shuffle" else int(name[-2]) if "pool" in name else rank - 2
+    return rank == axes + 2
 
 
 def _keeps_its_axes(node: fx.Node) -> bool:

@@ -7,12 +7,13 @@ finds what it would find in eager mode.
 """
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor, fx
 
 from ..nn._layouts import suggests_channels_last
-from .effects import Effect
+from .effects import Effect, keeps_modes
 from .layout_ops import effect_in_either_layout, ignores_values, is_a_part, is_convolution
 from .values import tensor_of, value_of
 
@@ -59,6 +60,10 @@ class _Candidates(dict[fx.Node, Effect]):
         super().__init__(
             {n: effect for n, effect in effects.items() if effect is not Effect.UNKNOWN}
         )
+        switches = (
+            n not in self and n.op.startswith("call") and not keeps_modes(n) for n in effects
+        )
+        self._modes = dict(zip(effects, accumulate(switches), strict=True))
         self.leaving = {node for node in self if any(user not in self for user in _readers(node))}
         to_check = list(reversed(self))
         while to_check:
@@ -87,15 +92,16 @@ class _Candidates(dict[fx.Node, Effect]):
         """As a copy, so nothing else may hold its memory."""
         if format_of(tensor_of(node)) is None:
             return False
+        mode = self._modes[node]
         while self.get(node, Effect.FRESH) is not Effect.FRESH:
             if is_a_part(node) or len(_readers(node := node.all_input_nodes[0])) > 1:
                 return False
-        return True
+        return self._modes[node] == mode  # under no_grad, a copy would lose its history
 
 
 def find_regions(graph: fx.Graph, excluded: set[fx.Node]) -> list[Region]:
-    nodes = (node for node in graph.nodes if node not in excluded)
-    inside = _Candidates({node: effect_in_either_layout(node) for node in nodes})
+    effects = {node: effect_in_either_layout(node) for node in graph.nodes}
+    inside = _Candidates(effects | dict.fromkeys(excluded & effects.keys(), Effect.UNKNOWN))
     leaving = inside.leaving
     region_of: dict[fx.Node, Region] = {}
     for first in inside:

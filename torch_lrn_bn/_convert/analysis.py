@@ -28,7 +28,6 @@ class _Returned(_Unsafe):
 
 @dataclass
 class Analysis:
-    is_running: bool  # the model, so that a forward that could disturb it is left out
     # For each layer: its sites, each with its owner and with what it fuses.
     sites: dict[nn.Module, dict[tuple[Site, nn.Module, str], None]] = field(
         default_factory=lambda: defaultdict(dict)
@@ -43,8 +42,8 @@ class Analysis:
         return isinstance(self.refusals.get(layer), _Returned)
 
 
-def analyze(model: nn.Module, is_running: bool = False) -> Analysis:
-    analysis = Analysis(is_running)
+def analyze(model: nn.Module) -> Analysis:
+    analysis = Analysis()
     # Layers that the modules traced so far have neither fused nor ruled out.
     undecided: set[nn.Module] = {layer for layer in model.modules() if can_wait(layer)}
     layers, searched = list(undecided), set[type]()
@@ -63,7 +62,7 @@ def analyze(model: nn.Module, is_running: bool = False) -> Analysis:
 
 
 def _traces(owner: nn.Module, unfused: set[nn.Module], analysis: Analysis) -> Iterator[Trace]:
-    for trace in trace_paths(owner, unfused, analysis.is_running):
+    for trace in trace_paths(owner, unfused):
         if has_unseen_write(trace):
             name = type(owner).__name__
             analysis.unseen_write = f"{name}.forward writes where autograd does not see it"

@@ -89,7 +89,7 @@ def _finish_open_plans(layer: NormLayer, plan: Plan) -> None:
     if (key := tuple(map(kind, models))) in plan.tried:
         return
     model = next((model for model in models if layer in model.modules()), layer)
-    found = analysis.analyze(model, is_running=True)
+    found = analysis.analyze(model)
     for module in model.modules():
         if (other := plan_of(module)) and other.is_open:
             sites = tuple(dict.fromkeys(other.sites + found.plan(module)))

@@ -6,11 +6,14 @@ import dis
 import functools
 import inspect
 import logging
+import math
+import os
 import re
 import threading
 import types
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -38,8 +41,7 @@ def _may_write(code: types.CodeType) -> bool:
 class Snapshot:
     """Holds each piece of state as it was before the first function that names it ran."""
 
-    def __init__(self, is_running: bool) -> None:
-        self._is_running = is_running
+    def __init__(self) -> None:
         self._undo = contextlib.ExitStack()
         self._may_write = False
         self._seen: dict[object, object] = {}  # each value keeps the id in its key in use
@@ -48,6 +50,8 @@ class Snapshot:
         code, classes = frame.f_code, [type(module) for module in modules]
         if self._is_new((code, *classes), None):
             self._may_write |= _may_write(code)
+            if "globals" in code.co_names and self._may_write:
+                self._parts(frame.f_globals)
             names = (*code.co_names, code.co_name)
             for name in code.co_names:
                 self._note_entry(frame.f_globals, name, names, _DEPTH)
@@ -71,59 +75,72 @@ class Snapshot:
             self._undo.callback(_restore_entry, owner, name, value)
         self._note(value, names, depth - 1)
 
-    def _note(self, value: Any, names: tuple[str, ...], depth: int) -> None:
+    def _note(
+        self, value: object, names: tuple[str, ...], depth: int, is_named: bool = True
+    ) -> None:
+        """What the code does not name, such as another field of a config, may be anything."""
         if value is _MISSING or depth < 0:
             return
         if isinstance(value, type | types.ModuleType):
             for owner in _users_namespaces(value):
                 for name in names:
                     self._note_entry(owner, name, names, depth)
-        elif isinstance(value, Iterator) and not hasattr(value, "write"):
-            if "next" in names or "__next__" in names:
-                raise TraceError("it may advance an iterator that is no part of the model")
-        elif self._is_new(id(value), value):
-            for part in self._parts(value):
-                self._note(part, names, depth - 1)
+        elif self._is_new((id(value), is_named and names), value):
+            parts = self._parts(value)
+            if parts is None and is_named and depth > 0 and not _is_inert(value):
+                raise TraceError(f"it uses a {type(value).__name__}, which could not be put back")
+            keys = value if isinstance(value, dict) and depth < _DEPTH - 1 else repeat(None)
+            for key, part in zip(keys, parts or (), strict=False):
+                self._note(part, names, depth - 1, is_named and (key is None or key in names))
 
-    def _parts(self, value: Any) -> Sequence[object]:
-        """Arranges for the value to be restored, and returns what it leads to."""
+    def _parts(self, value: Any) -> Sequence[object] | None:
+        """Arranges to restore the value, and returns what it leads to; None if it cannot."""
+        if isinstance(value, types.BuiltinMethodType | types.MethodDescriptorType):
+            self._may_write |= bool(_WRITERS.fullmatch(value.__name__))
         if isinstance(value, dict | list | deque | set):
             self._undo.callback(_restore_container, value, copy.copy(value))
         if isinstance(value, dict | list | deque | set | tuple):
             items = value.values() if isinstance(value, dict) else value
             return list(items) if len(value) <= _MOST_ITEMS else ()
         if isinstance(value, Tensor) or type(value).__name__ == "ndarray":
-            self._note_array(value)
-        elif isinstance(value, types.CellType):
+            return () if self._note_array(value) else None
+        if isinstance(value, types.CellType):
             with contextlib.suppress(ValueError):  # it is empty
                 self._undo.callback(setattr, value, "cell_contents", value.cell_contents)
                 return [value.cell_contents]
-        elif isinstance(value, types.FunctionType):
-            if is_users_package(value.__module__ or ""):
-                defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
-                return [*(value.__closure__ or ()), *defaults, vars(value)]
-        elif isinstance(value, types.MethodType | staticmethod | classmethod):
-            return [value.__func__, getattr(value, "__self__", None)]
-        elif isinstance(value, nn.Module | types.SimpleNamespace) or _users_namespaces(type(value)):
-            return [getattr(value, "__dict__", None)]
-        elif self._is_running and not _is_inert(value):
-            raise TraceError(
-                f"it reaches a {type(value).__name__}, which its running call may hold"
-            )
-        return ()
+            return ()
+        if isinstance(value, types.FunctionType) and is_users_package(value.__module__ or ""):
+            defaults = (*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values())
+            return [*(value.__closure__ or ()), *defaults, vars(value)]
+        if isinstance(
+            value, types.MethodType | types.BuiltinMethodType | staticmethod | classmethod
+        ):
+            return [getattr(value, name, None) for name in ("__func__", "__self__")]
+        if isinstance(value, functools.partial):
+            return [value.func, *value.args, *value.keywords.values()]
+        is_users = isinstance(value, nn.Module | types.SimpleNamespace) or _users_namespaces(
+            type(value)
+        )
+        return [vars(value)] if is_users and hasattr(value, "__dict__") else None
 
-    def _note_array(self, array: Any) -> None:
+    def _note_array(self, array: Any) -> bool:
+        if math.prod(array.shape) > _MOST_ELEMENTS:
+            return False
         if not isinstance(array, Tensor):
-            if array.size <= _MOST_ELEMENTS and array.flags.writeable:
+            if array.flags.writeable:
                 self._undo.callback(array.__setitem__, ..., array.copy())
-        elif _compat.is_only_its_memory(array) and array.numel() <= _MOST_ELEMENTS:
+        elif _compat.is_only_its_memory(array):
             self._undo.callback(_restore_tensor, array, array.detach().clone())
+        return True
 
 
 def _is_inert(value: object) -> bool:
+    if type(value).__module__ in ("threading", "_thread"):
+        # A loaded model is traced inside its first call, which may be holding a lock.
+        return not getattr(value, "locked", lambda: False)()
     is_code = inspect.isroutine(value) or hasattr(type(value), "__get__")
-    is_constant = isinstance(value, (*SHARED, frozenset, logging.Logger))
-    return is_code or is_constant or type(value).__module__ == "typing"
+    is_constant = isinstance(value, (*SHARED, frozenset, logging.Logger, re.Pattern, os.PathLike))
+    return is_code or is_constant or type(value).__module__ in ("typing", "types", "torch._ops")
 
 
 def _users_namespaces(value: type | types.ModuleType) -> list[Any]:

@@ -114,12 +114,7 @@ class Trace(GraphAppendingTracer):
     """
 
     def __init__(
-        self,
-        owner: nn.Module,
-        unfused: set[nn.Module],
-        training: bool,
-        choices: list[bool],
-        is_running: bool,
+        self, owner: nn.Module, unfused: set[nn.Module], training: bool, choices: list[bool]
     ) -> None:
         super().__init__(fx.Graph())
         self.choices = list(choices)
@@ -135,7 +130,7 @@ class Trace(GraphAppendingTracer):
         self._waiting: dict[fx.Node, weakref.ref[fx.Proxy]] = {}
         self._optional: dict[str, tuple[object, object]] = {}  # each default, and what was passed
         self._tested: set[str | None] = set()
-        self._shared = Snapshot(is_running)
+        self._shared = Snapshot()
 
         self._stand_ins = StandIns(self._unknown)
         self.copy = self._stand_ins.of(owner)
@@ -306,7 +301,7 @@ def _is_deliberate(error: Exception) -> bool:
     return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
-def trace_paths(owner: nn.Module, unfused: set[nn.Module], is_running: bool) -> Iterator[Trace]:
+def trace_paths(owner: nn.Module, unfused: set[nn.Module]) -> Iterator[Trace]:
     """Both modes, with and without each optional argument, and both sides of each traced branch.
 
     Children are traced through where they hold one of `unfused`, or run while a layer waits.
@@ -316,7 +311,7 @@ def trace_paths(owner: nn.Module, unfused: set[nn.Module], is_running: bool) -> 
         turned: set[object] = set()
         for choices in to_do:
             try:
-                trace = Trace(owner, unfused, training, choices, is_running)
+                trace = Trace(owner, unfused, training, choices)
             except Exception as error:
                 raise TraceError(f"the module cannot be copied: {error}") from error
             for index, point in enumerate(trace.branch_points):

@@ -37,8 +37,8 @@ class NormLayer(nn.Module):
 
     def _weight_and_bias(self) -> tuple[Any, Any]:
         """Quicker than as attributes, which they are only if parametrized, pruned or replicated."""
-        own = parameters_of(self)
-        if is_dynamo_compiling() or "weight" not in own or "bias" not in own:
+        own = {} if is_dynamo_compiling() else parameters_of(self)
+        if "weight" not in own or "bias" not in own:
             return self.weight, self.bias
         return own["weight"], own["bias"]
 

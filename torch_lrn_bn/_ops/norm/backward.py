@@ -78,7 +78,8 @@ def _offer_recipe(
 def gradients(ctx: Context, dy: Tensor) -> Gradients:
     """In the order of `SAVED`; None where not wanted."""
     norm, parameter, activation, negative_slope, wanted = ctx.rest
-    *saved, forward_offset = ctx.saved_tensors[::-1] if activation else ctx.saved_tensors
+    saved = list(ctx.saved_tensors[::-1] if activation else ctx.saved_tensors)
+    forward_offset = saved.pop()
     offset = saved[2] if parameter is None else parameter
     if forward_offset is None:
         saved[2] = offset

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from ..._compat import is_watched, lean_apply
+from ..._compat import is_functionalized, is_watched, lean_apply
 from ..._memory.block import open_blocks
 from ..._memory.hooks import note
 from ..._memory.offers import NO_GRADIENT
@@ -80,7 +80,7 @@ def run(call: NormCall) -> Tensor:
     x, scale, offset, norm, tail = call
     side_input, slopes, _, _, _ = tail
     is_plain = norm.peers is None and is_plain_eager((x, scale, offset, side_input, slopes))
-    if not (is_plain and has_fixed_statistics(norm)):
+    if not (is_plain and has_fixed_statistics(norm)) or is_functionalized(x):
         return norm.in_steps(call)
     norm = counting_once(norm)
     if records_gradient(call):
