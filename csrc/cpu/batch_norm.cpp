@@ -22,6 +22,7 @@ template <class T>
 void forward(const BatchNormArgs& args, Context& context) {
   using F = Compute<T>;
   const bool reduces = args.statistics == Statistics::kOfBatch, applies = args.y != nullptr;
+  const bool only_applies = args.statistics == Statistics::kGiven && !args.reserve_mean.present();
   const Tiling tiling(args.extent, sizeof(T), context);
   const ChannelTable<F> table(kOffset + 1, args.extent.channels);
   const Destination<T> y(args.y, tiling.run(), context);
@@ -29,12 +30,14 @@ void forward(const BatchNormArgs& args, Context& context) {
   if (reduces) taker.emplace(tiling, table, args.x);
   for_each_share(context, tiling, reduces + applies, [&](const Share& share) {
     if (reduces) taker->take(share);
-    share.for_channels([&](Range channels) {
+    share.for_channels(kCostOfAChannel, [&](Range channels) {
       for (int64_t c = channels.begin; c < channels.end; ++c) {
-        const Moments moments = reduces ? (*taker)[c] : Moments{};
+        const ChannelValues given = read_channel(args, c);
         set_normalizer(table, c,
-                       finish_statistics<F>(args, c, read_channel(args, c),
-                                            read_running(args.running, c), moments));
+                       only_applies
+                           ? normalizer<F>(given, args.epsilon)
+                           : finish_statistics<F>(args, c, given, read_running(args.running, c),
+                                                  reduces ? (*taker)[c] : Moments{}));
         table[kLeak][c] = static_cast<F>(args.slopes.get_or(c, args.negative_slope));
       }
     });

@@ -20,7 +20,7 @@ class Backward {
   void run(Context& context) const {
     const int passes = args_.phases == GradPhases::kTraining ? 2 : 1;
     for_each_share(context, tiling_, passes, [&](const Share& share) {
-      share.for_channels([&](Range channels) {
+      share.for_channels(kCostOfAChannel, [&](Range channels) {
         for (int64_t c = channels.begin; c < channels.end; ++c) {
           const ChannelValues given = read_channel(args_, c);
           set_normalizer(table_, c, normalizer<F>(given, args_.epsilon));
@@ -32,7 +32,8 @@ class Backward {
         share.for_tiles([&](const Tile& tile) { sum(tile); });
       }
       if (args_.phases == GradPhases::kFrozen) return;
-      share.for_channels([&](Range channels) { finish_sums(channels); });
+      share.for_channels(kCostOfAChannel + 2 * tiling_.slabs(),
+                         [&](Range channels) { finish_sums(channels); });
       if (corrects_dx(args_.phases)) {
         share.for_tiles_backwards([&](const Tile& tile) { training_dx(tile); });
       }

@@ -18,7 +18,7 @@ constexpr int64_t kMostColumnSlabs = 256;
 // Larger tiles have longer streams, once there are enough tiles to go round.
 int64_t tiles_for(const Extent& extent) {
   const int64_t most = extent.size() / kSmallestTile;
-  return std::max(std::min<int64_t>(most, 16), most / 4);
+  return std::max(std::min<int64_t>(most, 16), most / 8);
 }
 
 }  // namespace

@@ -10,6 +10,7 @@ namespace lrn_bn::cpu {
 
 constexpr int64_t kMaxColumns = 2048;
 constexpr int64_t kMaxPlanesInBand = 64;
+constexpr int64_t kCostOfAChannel = 64;  // of its arithmetic in float64, in elements of a pass
 
 struct Tile {
   Range outer;
@@ -58,9 +59,8 @@ class Share {
 
   // Calls body(channels) on ranges that cover the share.
   template <class Body>
-  void for_channels(Body body) const {
+  void for_channels(int64_t cost_in_elements, Body body) const {
     const Range all = tiling_.channels(bands_);
-    const int64_t cost_in_elements = 64 + 2 * tiling_.slabs();
     split(all.size(), cost_in_elements,
           [&](int64_t begin, int64_t end) { body(Range{all.begin + begin, all.begin + end}); });
   }
@@ -110,7 +110,8 @@ template <class Steps>
 void for_each_share(const Context& context, const Tiling& tiling, int passes, Steps steps) {
   const int64_t bands = tiling.bands();
   const bool spreads_evenly = 8 * round_up(bands, context.threads()) <= 9 * bands;
-  if (passes < 2 || !spreads_evenly) return steps(Share(tiling, {0, bands}, &context));
+  const bool gains = passes > 1 || tiling.slabs() == 1;  // from cache, or by meeting only once
+  if (!gains || !spreads_evenly) return steps(Share(tiling, {0, bands}, &context));
   parallel_for(context, bands, tiling.extent().size() / bands, [&](int64_t begin, int64_t end) {
     for (int64_t band = begin; band < end; ++band) {
       steps(Share(tiling, {band, band + 1}, nullptr));

@@ -41,7 +41,7 @@ class MomentsTaker {
         moments_(tiling.extent().channels) {}
 
   void take(const Share& share) const {
-    share.for_channels([&](Range channels) { guess_shifts(channels); });
+    share.for_channels(4, [&](Range channels) { guess_shifts(channels); });
     if (!sum_around_shifts(share)) sum_around_shifts(share);
   }
 
@@ -75,7 +75,7 @@ class MomentsTaker {
         [&](const Tile& tile) { walk(tiling_, tile, table_, ShiftedSumsPass<T>{x_}, &sums_); });
     const double count = static_cast<double>(tiling_.extent().values_per_channel());
     std::atomic<bool> accurate{true};
-    share.for_channels([&](Range channels) {
+    share.for_channels(16 + 2 * tiling_.slabs(), [&](Range channels) {
       const SumRows totals = sums_.total(channels);
       const double *sum = totals[0], *sum_of_squares = totals[1];
       for (int64_t c = channels.begin; c < channels.end; ++c) {

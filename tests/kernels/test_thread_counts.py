@@ -69,7 +69,7 @@ def digest_of_large_calls():
     torch.manual_seed(0)
     torch.set_num_threads(2)
     for lay_out, dtype in itertools.product(LAYOUTS.values(), dtypes):
-        x, dy = (lay_out(torch.randn(15, 96, 40, 42).to(dtype)) for _ in range(2))  # over 4 MiB
+        x, dy = (lay_out(torch.randn(27, 96, 40, 42).to(dtype)) for _ in range(2))  # over 8 MiB
         for result in everything(x, dy):
             digest.update(result.flatten().view(torch.uint8).numpy())
     return digest.hexdigest()

@@ -36,8 +36,8 @@ void* current_stream(int32_t) { return nullptr; }
 MemoryAccess memory_access(size_t bytes, int threads) {
   static const bool prefetches = variable("TORCH_LRN_BN_PREFETCH") != "0";
   static const bool may_bypass = variable("TORCH_LRN_BN_PREFETCH") != "1";
-  // A smaller output would stay in the cores' own caches, where the next op wants it.
-  return {prefetches, may_bypass && bytes >= std::max(4, 2 * threads) * kMiB};
+  // A smaller output would stay in the caches, where the next op wants it.
+  return {prefetches, may_bypass && bytes >= std::max(8, 2 * threads) * kMiB};
 }
 
 // A large output comes fresh from the OS, and faulting it in 4 KiB at a time costs more than the
