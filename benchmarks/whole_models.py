@@ -47,8 +47,10 @@ def _on_half_the_memory(model: nn.Module, deadline: float) -> Callable[..., Any]
 STOCK, CONVERT, _, BACKEND, SAVING = routes.ROUTES
 # As a function, since a checkout that was only built in place has no entry points.
 WITH_INDUCTOR = Route("backend with Inductor", _through(_backend.with_inductor))
-KEEPING_LAYOUT = Route("by hand", _through(_backend.without_codegen, channels_last=False))
-BY_HAND = [KEEPING_LAYOUT, *map(_by_hand_in_channels_last, (KEEPING_LAYOUT, STOCK))]
+KEEPING_LAYOUT = Route(
+    "backend, contiguous", _through(_backend.without_codegen, channels_last=False)
+)
+BY_HAND = [KEEPING_LAYOUT, *map(_by_hand_in_channels_last, (BACKEND, STOCK))]
 INDUCTOR = Route("Inductor", _through("inductor"))
 BUDGETED = Route("Inductor, budget 0.5", _on_half_the_memory)
 

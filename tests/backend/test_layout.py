@@ -74,7 +74,7 @@ def test_the_convolutions_get_that_layout(setting, shape):
     ("model", "x", "reason"),
     [
         (network().double(), torch.randn(4, 3, 24, 24).double(), "float64"),
-        (network(), torch.randn(2, 3, 4, 4), "small"),
+        (nn.Sequential(*(Stage(64, 64) for _ in range(8))), torch.randn(1, 64, 10, 10), "weights"),
         (Stage(16, 16), torch.randn(4, 16, 24, 24), "edges"),
     ],
 )
@@ -84,6 +84,14 @@ def test_where_it_would_not_pay(model, x, reason):
     assert reason in region.reason and not region.changed
     compiled(model, channels_last=True)(x)
     assert [region.changed for region in regions()] == [True]
+
+
+def test_a_convolution_whose_weight_dwarfs_its_images_is_left_out():
+    model = nn.Sequential(
+        *network()[:4], nn.AdaptiveAvgPool2d(3), nn.Conv2d(16, 512, 1), Stage(512, 512)
+    )
+    assert_same(model, torch.randn(2, 3, 48, 48))
+    assert [(region.convolutions, region.ended_by) for region in regions()] == [(5, ("conv2d",))]
 
 
 def test_a_view_ends_one_region_and_the_next_convolution_starts_another():

@@ -20,16 +20,20 @@ from .layout_ops import HANDS_ON_LAYOUT, ignores_values, is_convolution, is_idle
 from .regions import CHANNELS_LAST, Region, find_regions, format_of
 from .values import fits_both_layouts, tensor_of, value_of
 
-_COST_OF_AN_EDGE = 2
-_FEWEST_ELEMENTS = 1 << 13
+# In channels last a convolution is spared reordering its input and its output. These are what it
+# costs to convert an element, in those spared; docs/contributing/benchmarks.md has the figures.
+_COST_OF_AN_EDGE = 5
+_COST_OF_A_WEIGHT = 0.5
 
 
 def choose_layouts(
     graph: fx.Graph, accesses: Accesses, exposed: set[fx.Node], setting: bool | None, may_copy: bool
 ) -> list[RegionReport]:
     """`setting` is the option: None chooses. Unless it `may_copy`, it only takes copies away."""
-    reports = []
-    for region in [] if setting is False else find_regions(graph, exposed):
+    if setting is False:
+        return []
+    reports, heavy = [], set(filter(_is_better_outside, graph.nodes if setting is None else ()))
+    for region in find_regions(graph, exposed | heavy):
         if any(map(_changes, region.nodes)):
             edges = _edges(region)
             if edges and not may_copy:
@@ -86,17 +90,31 @@ def _elements(node: fx.Node) -> int:
     return math.prod(map(size_hint, value_of(node).shape))
 
 
+def _spared(convolution: fx.Node) -> int:
+    return _elements(convolution) + _elements(_input_of(convolution))
+
+
+def _cost_of_weight(convolution: fx.Node) -> float:
+    """torch copies a contiguous weight at every call, unless it is in both layouts at once."""
+    weight = cast(fx.Node, convolution.kwargs.get("weight") or convolution.args[1])
+    return _COST_OF_A_WEIGHT * _elements(weight) * _changes(weight)
+
+
+def _is_better_outside(node: fx.Node) -> bool:
+    """As in the last stage of a ResNet at batch 1, whose weights dwarf its images."""
+    is_known = is_convolution(node) and tensor_of(node) is not None
+    return is_known and _cost_of_weight(node) > _COST_OF_AN_EDGE * _spared(node)
+
+
 def _objection(region: Region, edges: list[fx.Node]) -> str | None:
     convolutions = list(filter(is_convolution, region.nodes))
     example = value_of(convolutions[0])
     fast = (torch.float32, torch.bfloat16) if example.is_cpu else (torch.float16, torch.bfloat16)
     if example.device.type not in ("cpu", "cuda") or example.dtype not in fast:
         return f"convolutions in {example.dtype} gain nothing on {example.device.type}"
-    spared = sum(_elements(node) + _elements(_input_of(node)) for node in convolutions)
-    if spared < _FEWEST_ELEMENTS * len(convolutions):
-        return "its tensors are small"
-    if spared < _COST_OF_AN_EDGE * sum(map(_elements, edges)):
-        return "converting at its edges would cost more than its convolutions gain"
+    gain = sum(_spared(node) - _cost_of_weight(node) for node in convolutions)
+    if gain < _COST_OF_AN_EDGE * sum(map(_elements, edges)):
+        return "converting its edges and weights would cost more than its convolutions gain"
     return None
 
 
