@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import reference
@@ -16,7 +17,8 @@ from benchmarks.architectures import ARCHITECTURES, SHAPES, WITHOUT_BATCH_NORM, 
 
 ACTIVATIONS = {"relu", "relu6", "hardtanh", "leaky_relu", "silu", "hardswish", "gelu", "prelu"}
 ROUTES = {
-    "backend": lambda model: torch.compile(model, backend="torch_lrn_bn"),
+    # In float64 it would not choose channels last by itself.
+    "backend": partial(torch.compile, backend="torch_lrn_bn", options={"channels_last": True}),
     "convert": convert,
 }
 rows = {}
