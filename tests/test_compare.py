@@ -187,6 +187,18 @@ def test_a_bad_argument_gets_one_line(monkeypatch, capsys, arguments, message):
     assert message in line
 
 
+def test_a_model_that_compiles_again_at_its_second_call():
+    class Lazy(nn.Sequential):
+        has_run = False
+
+        def forward(self, x):
+            gain, self.has_run = 1 + self.has_run, True
+            return super().forward(x * gain)
+
+    model, x = Lazy(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)), torch.randn(2, 3, 8, 8)
+    assert tlb.compare(model, (x,), seconds=60, progress=False).rows["backend"].covered == 1
+
+
 def test_convert_fuses_as_much_after_something_has_been_compiled():
     class Nested(nn.Sequential):
         def forward(self, x):

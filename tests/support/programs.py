@@ -159,7 +159,7 @@ SHOWING_LAYOUTS = [
     "{a} = checkpoint(m.block, m.conv({b}), use_reentrant=False)",
     "{a} = checkpoint(m.conv, {b}, use_reentrant=False)",
     "with torch.no_grad(): {a} = m.conv({b})",
-    "with torch.no_grad(): {a} += 0.1",
+    "{a} = torch.no_grad()(lambda v: v.add_(0.1))(m.conv({b}))",
     "with torch.no_grad(): {a} = {b}.contiguous()",
 ]
 SHARINGS = [
