@@ -62,7 +62,8 @@ def measure(
     rounds: int,
     autocast: torch.dtype | None = None,
 ) -> Rows:
-    trial = Trial(Task.of(model, (x,), {}, loss_of, autocast), math.inf, lambda _: None)
+    task = Task.of(model, (x,), {}, loss_of if model.training else None, autocast)
+    trial = Trial(task, math.inf, lambda _: None)
     rows = trial.run([STOCK, *others], rounds, finds_errors=False)
     if failures := {name: row.failure for name, row in rows.items() if row.failure}:
         raise RuntimeError(f"{type(model).__name__}: {failures}")

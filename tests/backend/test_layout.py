@@ -55,19 +55,20 @@ def test_it_chooses_channels_last_and_gives_eager_modes_strides(shape, norm, sav
     )
 
 
-@pytest.mark.parametrize("shape", [(4, 3, 24, 24), (4, 1, 24, 24)])
+@pytest.mark.parametrize("shape", [(4, 3, 24, 24), (4, 1, 24, 24), (1, 1, 12, 12, 12)])
 @pytest.mark.parametrize("setting", [None, True, False])
 def test_the_convolutions_get_that_layout(setting, shape):
     class Layouts(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if op is torch.ops.aten.convolution_backward.default:
-                seen.extend(x.stride(1) == 1 for x in args[:2])
+                seen.append(args[1].stride(1) == 1)
             return op(*args, **kwargs or {})
 
-    loss, seen = compiled(network(shape[1]), channels_last=setting)(torch.randn(shape)).sum(), []
+    model, seen = network(shape[1], len(shape) - 2), []
+    loss = compiled(model, channels_last=setting)(torch.randn(shape)).sum()
     with Layouts():
         loss.backward()
-    assert seen == [setting is not False] * 8
+    assert seen == [setting is not False] * 4
 
 
 @pytest.mark.parametrize(

@@ -57,8 +57,8 @@ def _changes(node: fx.Node) -> bool:
     )
 
 
-def _input_of(convolution: fx.Node) -> fx.Node:
-    return cast(fx.Node, convolution.kwargs.get("input") or convolution.args[0])
+def _input_of(node: fx.Node) -> fx.Node:
+    return cast(fx.Node, node.kwargs.get("input") or node.args[0])
 
 
 def _is_an_image(node: fx.Node, operand: fx.Node) -> bool:
@@ -113,6 +113,8 @@ def _objection(region: Region, edges: list[fx.Node]) -> str | None:
     if example.device.type not in ("cpu", "cuda") or example.dtype not in fast:
         return f"convolutions in {example.dtype} gain nothing on {example.device.type}"
     gain = sum(_spared(node) - _cost_of_weight(node) for node in convolutions)
+    # torch's max pooling has vector code only for channels last.
+    gain += sum(2 * _elements(_input_of(n)) for n in region.nodes if "max_pool" in name_of_call(n))
     if gain < _COST_OF_AN_EDGE * sum(map(_elements, edges)):
         return "converting its edges and weights would cost more than its convolutions gain"
     return None
@@ -160,9 +162,11 @@ def _convert(graph: fx.Graph, region: Region, accesses: Accesses) -> None:
                 elif value_of(node).requires_grad and value_of(operand).requires_grad:
                     node.replace_input_with(operand, call(_with_contiguous_gradient, operand))
         node = node.next
-    for node in region.leaving:
+    # torch's 3D convolution of one small sample returns a contiguous tensor, whatever it is given.
+    volumes = [n for n in region.nodes if is_convolution(n) and value_of(n).dim() == 5]
+    for node in dict.fromkeys([*region.leaving, *volumes]):
         with graph.inserting_after(node):
-            new = call(_leave, node, _is_contiguous(node))
+            new = call(_laid_out, node, node in region.leaving and _is_contiguous(node))
         accesses.note_replacement(node, new)
         for user in [user for user in node.users if user is not new]:
             user.replace_input_with(node, new)
@@ -181,7 +185,7 @@ def _enter(x: Tensor) -> Tensor:
     return x.clone(memory_format=CHANNELS_LAST[x.dim()])
 
 
-def _leave(x: Tensor, is_contiguous: bool) -> Tensor:
+def _laid_out(x: Tensor, is_contiguous: bool) -> Tensor:
     if not is_contiguous:
         return x.contiguous(memory_format=CHANNELS_LAST[x.dim()])
     if x.requires_grad and x.dim() in CHANNELS_LAST and not x.is_contiguous():
