@@ -30,6 +30,7 @@ def test_a_handled_layer_is_still_one_of_its_library(tmp_path):
     assert isinstance(converted[0], NormAct) and isinstance(converted[1], Frozen)
     assert list(converted.state_dict()) == list(original.state_dict())
     torch.save(converted, tmp_path / "model")
+    copy.deepcopy(tlb.convert_sync_batchnorm(copy.deepcopy(converted)))  # a class of the same name
     with torch.serialization.safe_globals([type(module) for module in original.modules()]):
         assert_same(original, torch.load(tmp_path / "model", weights_only=True))
 

@@ -76,7 +76,8 @@ class BatchNorm(Norm):
 
     def started(self, call: NormCall) -> Norm:
         if not self.of_input:
-            return self._replace(taken=(self.tracking.mean.clone(), self.tracking.variance.clone()))
+            # On no samples, the op only checks its arguments and copies the statistics.
+            return self._replace(taken=self.forward(call._replace(x=call.x.detach()[:0]))[1:3])
         settings = (self.epsilon, self.channel_dim, *counting_once(self).tracking)
         return self._replace(taken=call_below_autograd(_statistics, *call[:3], *settings))
 

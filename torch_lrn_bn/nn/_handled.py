@@ -234,7 +234,7 @@ def unpickle_handled_layer(
     if not (isinstance(original, type) and issubclass(original, nn.Module)):
         raise TypeError(f"expected a module class, but got {original!r}")
     cls = _subclass(cast(type, original), Handler(then, frozen, eps), synchronized)
-    torch.serialization.add_safe_globals([cls])
+    torch.serialization.add_safe_globals([(cls, f"{_name_of(cls)}.{id(cls)}")])  # names repeat
     return object.__new__(cls)
 
 
