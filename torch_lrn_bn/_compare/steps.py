@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._convert.generators import seed_generators
+from .._generators import seed_generators
 from .bystanders import Bystanders
 from .machine import processor
 from .values import copied, tensors_in

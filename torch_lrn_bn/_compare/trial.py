@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from .._convert.generators import keeping_generators
+from .._generators import keeping_generators
 from .._graph.backend_report import unreported
 from .accuracy import error_of, in_float64, in_own_dtype
 from .internals import compiling_apart

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch.fx.proxy import TraceError
 
-from .generators import ScratchGenerators
+from .._generators import ScratchGenerators
 from .sites import Path
 
 # A variable, or None for a global, and the attributes that are read from it.

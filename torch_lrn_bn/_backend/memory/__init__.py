@@ -4,17 +4,17 @@ import functools
 
 from torch import Tensor, fx
 
-from .. import _compat
-from .._graph.calls import VIEWS, function_of, name_of_call, names
-from .._memory.block import IN_A_TRANSFORM, IN_GRAPH, Block, is_saving, open_blocks
-from .._memory.hooks import set_dead_end, set_proved
-from .._memory.in_dynamo import save_memory_here
-from .._memory.offers import CheapOp, Held
-from .._memory.tally import Notice
-from .accesses import Accesses
-from .effects import Effect, effect_of
-from .overlap import Graph
-from .values import tensor_of, value_of
+from ... import _compat
+from ..._graph.calls import VIEWS, function_of, name_of_call, names
+from ..._memory.block import IN_A_TRANSFORM, IN_GRAPH, Block, is_saving, open_blocks
+from ..._memory.hooks import set_dead_end, set_proved
+from ..._memory.in_dynamo import save_memory_here
+from ..._memory.offers import CheapOp, Held
+from ..._memory.tally import Notice
+from ..accesses import Accesses
+from ..effects import Effect, effect_of
+from ..overlap import Graph
+from ..values import tensor_of, value_of
 
 IS_PROVED = "torch_lrn_bn.is_proved"  # of a norm: nothing writes to its tensors afterwards
 _CHEAP = names(
