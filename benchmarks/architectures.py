@@ -89,6 +89,44 @@ class _AtOneTimestep(nn.Module):
         return self.unet(x, torch.full((len(x),), 500, device=x.device))
 
 
+class _UnderAutocast(nn.Sequential):
+    def forward(self, input: Tensor) -> Any:
+        with torch.autocast(input.device.type, torch.bfloat16):
+            return super().forward(input)
+
+
+def _detector(**options: Any) -> Any:
+    """Faster R-CNN with frozen batch norms, and with the stem and the first stage frozen."""
+    from torchvision.models.detection import FasterRCNN
+    from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+
+    backbone = resnet_fpn_backbone(backbone_name="resnet50", weights=None, trainable_layers=3)
+    for name, buffer in backbone.named_buffers():
+        if name.endswith("bn3.weight"):  # or random weights overflow
+            buffer.fill_(0.1)
+    return FasterRCNN(backbone, 91, **options)
+
+
+class _WithBoxes(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.detector = _detector(min_size=512, max_size=512, box_batch_size_per_image=128)
+
+    def forward(self, x: Tensor) -> Any:
+        boxes = x.new_tensor([[30, 40, 200, 300], [250, 100, 480, 420]])
+        return self.detector(list(x), [{"boxes": boxes, "labels": torch.tensor([1, 2])}] * len(x))
+
+
+def _conformer_convolutions() -> nn.Module:
+    """The convolution modules of twelve layers."""
+    from transformers import Wav2Vec2ConformerConfig
+    from transformers.models.wav2vec2_conformer import modeling_wav2vec2_conformer as modeling
+
+    config = Wav2Vec2ConformerConfig(hidden_size=256)
+    modules = (modeling.Wav2Vec2ConformerConvolutionModule(config) for _ in range(12))
+    return nn.Sequential(*map(_Residual, modules))
+
+
 def _smp_unet() -> nn.Module:
     import segmentation_models_pytorch as smp
 
@@ -177,13 +215,32 @@ ARCHITECTURES: dict[str, Build] = {
     "smp Unet": _smp_unet,
     **WITHOUT_BATCH_NORM,
 }
+# Models that keep much else for backward than the outputs of norms.
+HUNGRY: dict[str, Build] = {
+    "torchvision Faster R-CNN": _WithBoxes,
+    "torchvision Faster R-CNN's backbone": lambda: _detector().backbone,
+    "torchvision convnext_tiny": partial(_torchvision, "convnext_tiny"),
+    "timm convnextv2_nano": partial(_timm, "convnextv2_nano"),
+    "monai MedNeXt": partial(_monai, "MedNeXt", init_filters=16, kernel_size=3),
+    "transformers Conformer's convolutions": _conformer_convolutions,
+    "diffusers UNet2DModel, bfloat16": lambda: _UnderAutocast(
+        ARCHITECTURES["diffusers UNet2DModel"]()
+    ),
+}
 _VOLUME, _IMAGE = (2, 1, 64, 64, 64), (2, 3, 128, 128)
 # The input of a timed step, where that is not 16 of ImageNet's.
 SHAPES = {
     name: _VOLUME if "monai" in name else _IMAGE
     for name in WITHOUT_BATCH_NORM
     if "timm" not in name
-} | {"monai UNet": (2, 1, 96, 96, 96)}  # as in MONAI's tutorials
+} | {
+    "monai UNet": (2, 1, 96, 96, 96),  # as in MONAI's tutorials
+    "monai MedNeXt": _VOLUME,
+    "torchvision Faster R-CNN": (2, 3, 512, 512),
+    "torchvision Faster R-CNN's backbone": (2, 3, 512, 512),
+    "transformers Conformer's convolutions": (16, 500, 256),
+    "diffusers UNet2DModel, bfloat16": (8, 3, 64, 64),
+}
 
 
 def tensors_in(output: Any) -> Iterator[Tensor]:

@@ -8,6 +8,7 @@ import pytest
 import torch
 from equivalence import convert
 from peaks import peak_bytes
+from torch.utils._pytree import tree_leaves
 
 import torch_lrn_bn as tlb
 
@@ -105,3 +106,58 @@ def test_save_memory_changes_no_bit_and_raises_no_peak(seeds):
 @seeds(60, (669, 903, 1741), (147, 597))
 def test_nor_does_it_through_the_backend(seeds):
     assert sum(check_saving(seed, compiled) > 0 for seed in seeds) >= len(seeds) // 6
+
+
+class Unseen(torch.autograd.Function):
+    """A loss that takes no memory but that of its gradient."""
+
+    @staticmethod
+    def forward(ctx, y):
+        ctx.y = torch.empty_like(y, device="meta")
+        return y.new_zeros(())
+
+    @staticmethod
+    def backward(ctx, _):
+        return torch.ones_like(ctx.y, device="cpu")
+
+
+def check_budget(seed):
+    """Returns whether the least budget has saved anything."""
+    mode = programs.autocast if seed % 3 == 2 else torch.enable_grad
+    original, programs.SWITCHES.on = (
+        programs.generate(seed, of_layouts=seed % 4 == 3).float(),
+        False,
+    )
+    x = programs.LAYOUTS[seed // 3 % len(programs.LAYOUTS)](torch.randn(3, 4, 48, 48))
+    note, results = f"seed {seed}:\n{original.source}", []
+    for budget in None, "least":
+        torch.compiler.reset()
+        tlb.backend_report(clear=True)
+        options = {"channels_last": seed % 2 == 0, "memory_budget": budget}
+        call = torch.compile(
+            model := copy.deepcopy(original), backend="torch_lrn_bn", options=options
+        )
+        results.append([programs.step(model, call, x, mode, None)[0] for _ in range(3)])
+        if not all(each and "gradients" in each for each in results[0]):
+            return False
+    torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True, msg=note)
+
+    def bare_step():
+        with mode():
+            outputs = call(argument, None)
+        outputs = [y for y in tree_leaves(outputs) if y.requires_grad and y is not argument]
+        sum(map(Unseen.apply, outputs), torch.zeros((), requires_grad=True)).backward()
+
+    for _ in range(3):
+        model.zero_grad()
+        model.kept, model.seen, argument = None, [], x.clone().requires_grad_().clone()
+        tlb.backend_report(clear=True)
+        peak = peak_bytes(bare_step)
+    plans = tlb.backend_report().plans
+    assert not plans or peak <= plans[-1].peak, note
+    return bool(plans) and plans[-1].saved > 0
+
+
+@seeds(30)
+def test_a_budget_holds_and_changes_no_bit(seeds):
+    assert sum(map(check_budget, seeds)) >= len(seeds) // 4

@@ -20,7 +20,7 @@ from ._functional import (
     relu_grad,
 )
 from ._graph.backend_report import backend_report
-from ._graph.report import ConversionReport, LayerReport, RegionReport
+from ._graph.report import ConversionReport, LayerReport, PlanReport, RegionReport
 from ._memory.attached import SaveMemoryHook
 from ._memory.block import SavedMemory, save_memory
 from ._native.cpu import get_instruction_set, instruction_sets, set_instruction_set
@@ -43,6 +43,7 @@ __all__ = [
     "Handler",
     "LRNFunction",
     "LayerReport",
+    "PlanReport",
     "RegionReport",
     "ReluFunction",
     "SaveMemoryHook",

@@ -3,12 +3,16 @@
 Subclasses of torch's layers also override documented private methods.
 """
 
+import contextlib
 import functools
+import gc
+import itertools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from operator import attrgetter
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
@@ -18,6 +22,7 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.graph import Node
 from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
@@ -93,6 +98,48 @@ def frees_the_graph() -> bool:
     return is_in_backward() and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+next_sequence_number = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+
+
+def sequence_number(node: Node) -> int:
+    return node._sequence_nr()
+
+
+def saved_by(node: Node) -> list[Tensor]:
+    """Without running any hook. What a hook has made into something else is left out."""
+    fields = (getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_"))
+    saved = (each for f in fields for each in (f if isinstance(f, list | tuple) else [f]))
+    return [each.data for each in saved if isinstance(getattr(each, "data", None), Tensor)]
+
+
+@contextlib.contextmanager
+def allocations_by_range(names: Sequence[str]) -> Iterator[list[list[int]]]:
+    """Afterwards, for each `record_function`: its allocations in bytes, with frees negative.
+
+    Only the legacy profiler is a thread's own, and so can run beside the user's.
+    """
+    autograd: Any = torch.autograd
+    options = (False, True, False, False, False, torch._C._profiler._ExperimentalConfig())
+    collects = gc.isenabled()
+    gc.disable()  # or others' tensors would be freed in here
+    autograd._enable_profiler_legacy(autograd.ProfilerConfig(autograd.ProfilerState.CPU, *options))
+    found: list[list[int]] = [[] for _ in names]
+    try:
+        yield found
+    finally:
+        threads = autograd._disable_profiler_legacy()
+        if collects:
+            gc.enable()
+    changes, handle = list[int](), None
+    for event in sorted(itertools.chain(*threads), key=lambda event: event.start_us()):
+        if (kind := event.kind()) == "memory_alloc":
+            changes.append(event.cpu_memory_usage() + event.cuda_memory_usage())
+        elif kind == "push" and event.name() in names:
+            changes, handle = found[names.index(event.name())], event.handle()
+        elif kind == "pop" and event.handle() == handle:
+            changes = []
+
+
 # Tracers and compilers.
 
 is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # gone in torch 2.16
@@ -152,6 +199,23 @@ def disables_hooks(node: fx.Node) -> bool:
     return getattr(node.target, "__name__", None) == "_saved_tensors_hooks_disable"
 
 
+def switches_a_mode(node: fx.Node) -> bool:
+    """Of its thread."""
+    name = getattr(node.target, "__name__", None)
+    return name in ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
+
+
+def frames_of_compiled_call() -> list[FrameType]:
+    """Up to that of the outermost function that `torch.compile` has returned.
+
+    The caller's own is left out, as that would make a cycle which holds all their tensors.
+    """
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
+    while frames and frames[-1].f_code.co_name != "compile_wrapper":
+        frames.pop()
+    return frames
+
+
 class CompiledFrame(NamedTuple):
     """A function that Dynamo has traced."""
 
@@ -204,6 +268,15 @@ def record_running_module_as(cls: type) -> None:
 def size_hint(size: int | torch.SymInt) -> int:
     """A symbolic size as it is in the example, which makes no guard. An unknown one is 1."""
     return (size.node.hint or 1) if isinstance(size, torch.SymInt) else size
+
+
+def with_sizes(value: Any, sizes: Sequence[tuple[object, int]]) -> Any:
+    """A symbolic number, given what some symbols are. The others are as in the example."""
+    if not isinstance(value, torch.SymInt):
+        return value.node.hint if isinstance(value, torch.SymFloat | torch.SymBool) else value
+    known = {each.node.expr: size for each, size in sizes if isinstance(each, torch.SymInt)}
+    number = value.node.expr.subs(known)
+    return int(number) if number.is_number else size_hint(value)
 
 
 def is_functionalized(tensor: Tensor) -> bool:

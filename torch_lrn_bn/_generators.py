@@ -1,4 +1,4 @@
-"""Keeps the random numbers that a traced forward draws out of the global generators.
+"""Keeps the random numbers that tracing or planning draws out of the global generators.
 
 To restore a generator would make another thread draw again what it has drawn meanwhile. So they are
 left alone until traced code names a way to draw, and then moved to a stream that is not used again.
@@ -52,6 +52,13 @@ def _drops_real_values(frame: FrameType) -> bool:
     return is_dropout and isinstance(frame.f_locals.get("input"), torch.Tensor)
 
 
+@contextlib.contextmanager
+def scratch_generators() -> Iterator[None]:
+    with keeping_generators():
+        seed_generators((random.getrandbits(32) + next(_streams)) % 2**32)
+        yield
+
+
 class ScratchGenerators(contextlib.ExitStack):
     _is_active = False
 
@@ -59,5 +66,4 @@ class ScratchGenerators(contextlib.ExitStack):
         if self._is_active or not (_may_draw(frame.f_code) or _drops_real_values(frame)):
             return
         self._is_active = True
-        self.enter_context(keeping_generators())
-        seed_generators((random.getrandbits(32) + next(_streams)) % 2**32)
+        self.enter_context(scratch_generators())

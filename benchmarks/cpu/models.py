@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..architectures import ARCHITECTURES, SHAPES
+from ..architectures import ARCHITECTURES, HUNGRY, SHAPES
 from ..whole_models import (
     BACKEND,
     BY_HAND,
@@ -51,7 +51,7 @@ SUITES = {
 
 
 def model_and_input(name: str, is_channels_last: bool = False) -> tuple[Any, torch.Tensor]:
-    model: Any = ARCHITECTURES[name]()
+    model: Any = (ARCHITECTURES | HUNGRY)[name]()
     x = torch.randn(SHAPES.get(name, (16, 3, 224, 224)))
     if not is_channels_last:
         return model, x

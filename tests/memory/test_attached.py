@@ -271,7 +271,7 @@ CHEAP = {
     "padding": (lambda y, x: F.pad(y, (0, 32, 0, 0)), 2),
     "masking": (lambda y, x: y.masked_fill(x[:1, :1] > 0, 0.0), 1),
     "a gate": (lambda y, x: y * y.mean((2, 3), keepdim=True).sigmoid(), 2),
-    "pooling": (lambda y, x: F.max_pool2d(y, 2), 1 + 1 / 4 + 2 / 4),
+    "pooling": (lambda y, x: F.max_pool2d(y, 2), 1 + 2 / 4),
     "a sum that would keep as much": (lambda y, x: y + x.cos(), 0),
     "an operand that is overwritten": (
         lambda y, x: (torch.cat([y, h := x.cos()], 3), h.zero_())[0],

@@ -1,10 +1,11 @@
 """The `torch.compile` backends, which rewrite the graph that Dynamo has captured.
 
-Four passes go over a graph: recognise.py, fuse.py, layout.py and memory.py. Dynamo's guards vouch
+Four passes go over a graph: recognise.py, fuse.py, layout.py and memory/. Dynamo's guards vouch
 for the graph, so the model needs no change and no watching.
 """
 
 import copy
+import functools
 from collections.abc import Sequence
 
 from torch import fx
@@ -18,7 +19,8 @@ from .accesses import Accesses
 from .checkpoints import checkpoints_in, eager_checkpoint
 from .fuse import Fuser
 from .layout import choose_layouts
-from .memory import always_saving, take_out_marks, with_cheap_recipes
+from .memory import Planned, always_saving, take_out_marks
+from .memory.budget import Budget, parse_budget
 from .overlap import Graph
 from .recognise import recognise
 
@@ -49,14 +51,12 @@ class _Rewrite:
             if not for_inductor:
                 node.target = twins[node].target
         norms = recognise(graph)
-        self._accesses = accesses = Accesses(graph, norms)
+        accesses = Accesses(graph, norms)
         inputs = graph.find_nodes(op="placeholder")
         self.only_read: list[bool] = [accesses.is_only_read(node) for node in inputs]
         fuser = Fuser(module, accesses, for_inductor, runs_again=is_body and not for_inductor)
         self.findings += fuser.fuse(norms)
-        self.regions += choose_layouts(
-            graph, accesses, fuser.revealed, channels_last, not for_inductor
-        )
+        self.regions += choose_layouts(graph, fuser.revealed, channels_last, not for_inductor)
         self._apart = accesses.assumed_apart()
         module.recompile()
 
@@ -64,8 +64,12 @@ class _Rewrite:
         return self.checked(_compat.forward_of(self._module))
 
     def eager_or_saving(self) -> Graph:
-        plain = _compat.forward_of(self._module)
-        return self.checked(with_cheap_recipes(self._module, self._accesses, plain))
+        return self.checked(Planned(self._module).maybe_saving)
+
+    def within(self, budget: Budget) -> Graph:
+        stock = None if budget.share is None else fx.GraphModule(self._module, self._stock)
+        planned = Planned(self._module, stock)
+        return self.checked(functools.partial(planned.within, budget, is_whole_model(self._module)))
 
     def checked(self, rewritten: Graph) -> Graph:
         if not self._apart.written:
@@ -89,6 +93,8 @@ def without_codegen(
         raise TypeError(
             f'options["channels_last"] must be a bool or None, but got {channels_last!r}'
         )
+    budget = others.pop("memory_budget", None)
+    budget = None if budget is None else parse_budget(budget)
     if mode or others:
         given = f"mode={mode!r}" if mode else f"options={others!r}"
         raise ValueError(
@@ -97,10 +103,9 @@ def without_codegen(
         )
     marks = take_out_marks(module.graph)
     rewrite = _Rewrite(module, False, channels_last)
-    graph = record(
-        rewrite.findings, rewrite.regions, module, example_inputs, rewrite.eager_or_saving()
-    )
-    if not (saves_memory or marks):
+    graph = rewrite.eager_or_saving() if budget is None else rewrite.within(budget)
+    graph = record(rewrite.findings, rewrite.regions, module, example_inputs, graph)
+    if budget is not None or not (saves_memory or marks):
         return graph
     notice = Notice() if any(marks) else None
     if saves_memory:
@@ -117,10 +122,10 @@ def with_inductor(
 ) -> Graph:
     """The backend "torch_lrn_bn_inductor"."""
     options = dict(options or {})
-    if options.pop("save_memory", False):
+    if options.pop("save_memory", False) or options.pop("memory_budget", None) is not None:
         raise ValueError(
-            'Inductor decides for itself what backward keeps. For options={"save_memory": True}, '
-            'use backend="torch_lrn_bn".'
+            'Inductor decides for itself what backward keeps. For the options "save_memory" and '
+            '"memory_budget", use backend="torch_lrn_bn".'
         )
     if options.pop("channels_last", None) is not None:
         raise ValueError(

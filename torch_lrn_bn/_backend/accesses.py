@@ -68,9 +68,6 @@ class Accesses:
     def note_replacement(self, old: fx.Node, new: fx.Node) -> None:
         self._memory[new] = self._memory.get(old)
 
-    def note_copy(self, new: fx.Node) -> None:
-        self._memory[new] = new
-
     def modes_may_change(self, first: fx.Node, last: fx.Node) -> bool:
         return self._any_between(self._mode_changes, first, last)
 
@@ -110,12 +107,15 @@ class Accesses:
         """Within the graph."""
         return all(m is not None and not self._writes[m] for m in self._memories([value]))
 
+    def is_private(self, value: fx.Node) -> bool:
+        """Whether nothing has its memory but calls of this graph, whose effects are known."""
+        memory = None if self._enters_inference_mode else self._memory.get(value)
+        return memory is not None and memory.op != "placeholder" and memory not in self._returned
+
     def stays_unchanged(self, value: fx.Node, after: fx.Node) -> bool:
         """Whether backward can keep it, and nothing can overwrite it after that node."""
-        memory = None if self._enters_inference_mode else self._memory.get(value)
-        if memory is None or memory.op == "placeholder" or memory in self._returned:
-            return False
-        return all(at <= self._position[after] for at in self._writes[memory][-1:])
+        last_write = self._writes[self._memory.get(value)][-1:]
+        return self.is_private(value) and all(at <= self._position[after] for at in last_write)
 
 
 def _find_memories(inputs: list[fx.Node], effects: dict[fx.Node, Effect]) -> dict[fx.Node, _Memory]:

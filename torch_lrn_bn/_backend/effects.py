@@ -30,6 +30,7 @@ class Effect(enum.Enum):
     UNKNOWN = "may write to, keep or return any tensor, and change any mode"
 
 
+EFFECT = "torch_lrn_bn.effect"  # the mark on a call that a pass has added
 _WRITERS = FRESH | DROPOUTS | names("zero fill copy bernoulli uniform normal")
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -48,6 +49,8 @@ def _is_plain(value: object) -> bool:
 
 
 def effect_of(node: fx.Node) -> Effect:
+    if EFFECT in node.meta:
+        return node.meta[EFFECT]
     operands = [value_of(operand) for operand in node.all_input_nodes]
     if not all(map(_is_plain, operands)) or "out" in node.kwargs:
         return Effect.UNKNOWN

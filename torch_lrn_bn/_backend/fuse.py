@@ -23,10 +23,9 @@ from .._ops.norm.steps import PRELU, slopes_of
 from .._ops.norm.tail import ALWAYS, IF_THAT_FREES_MEMORY
 from ..nn._layouts import has_torchs_layout, plainly_contiguous
 from .accesses import Accesses
-from .effects import Effect, effect_of
+from .effects import EFFECT, Effect, effect_of
 from .exposure import exposed_values
 from .layout_ops import HANDS_ON_LAYOUT, ONLY_LAYS_OUT
-from .memory import IS_PROVED
 from .recognise import ALREADY_OURS, Found, FoundNorm, counting_before
 from .steps import step_in_graph, symbolic_slope
 from .values import (
@@ -76,12 +75,13 @@ class Fuser:
         with self.graph.inserting_before(node):
             x = self._input_like(found.x, value_of(node), value_of(found.x))
             new = self._add_node(_torchs_lrn, x, *found.options)
-        new.meta[IS_PROVED] = all(self.accesses.stays_unchanged(v, node) for v in (x, node))
         self._replace([node], new)
         return True, None, None
 
     def _add_node(self, function: Callable[..., object], *args: Any) -> Any:
-        return self.graph.call_function(function, args)
+        new = self.graph.call_function(function, args)
+        new.meta[EFFECT] = Effect.VIEW
+        return new
 
     def _input_like(self, x: object, result: Tensor, example: Tensor) -> Any:
         """`x` with the dtype and layout of `result`, which the kernels hand on."""
@@ -93,7 +93,7 @@ class Fuser:
 
     def _replace(self, nodes: list[fx.Node], new: fx.Node) -> None:
         """A value on the way has no user left, but those that read its shape."""
-        new.meta = nodes[-1].meta | new.meta | {HANDS_ON_LAYOUT: True}
+        new.meta = nodes[-1].meta | new.meta | {HANDS_ON_LAYOUT: True, EFFECT: Effect.FRESH}
         self.accesses.note_replacement(nodes[-1], new)
         for values in self.exposed, self.revealed:
             values.update([new] if nodes[-1] in values else [])
@@ -129,20 +129,10 @@ class Fuser:
         # The statistics move only as far as they must, which is to the add.
         with self.graph.inserting_before(chain.add or node):
             new = self._add_node(run_in_graph, *as_plain_tuples(self._fused_call(norm, chain)))
-        new.meta[IS_PROVED] = self._nothing_is_written(call, chain)
         if [user.op for user in chain.users] == ["output"]:
             chain.reason = "its output leaves the graph, so nothing after it is seen"
         self._replace([first, *chain.nodes] if norm.product else chain.nodes, new)
         return True, str(chain) or None, None if chain.activation else chain.reason
-
-    def _nothing_is_written(self, call: NormCall, chain: Chain) -> bool:
-        """To the tensors of the fused call, once it has run."""
-        last, position = chain.nodes[-1], chain.add or chain.nodes[0]
-        inputs = [
-            v for v in (call.x, chain.side_input or call.tail.side_input) if isinstance(v, fx.Node)
-        ]
-        stays_unchanged = self.accesses.stays_unchanged
-        return stays_unchanged(last, last) and all(stays_unchanged(v, position) for v in inputs)
 
     def _objection(self, norm: FoundNorm, chain: Chain, node: fx.Node) -> str | None:
         call, step = norm.call, step_in_graph(node)

@@ -14,8 +14,7 @@ from .._compat import size_hint
 from .._graph.backend_report import origin_of
 from .._graph.calls import name_of_call
 from .._graph.report import RegionReport
-from .accesses import Accesses
-from .effects import Effect, effect_of
+from .effects import EFFECT, Effect, effect_of
 from .layout_ops import HANDS_ON_LAYOUT, ignores_values, is_convolution, is_idle_in_a_region
 from .regions import CHANNELS_LAST, Region, find_regions, format_of
 from .values import fits_both_layouts, tensor_of, value_of
@@ -27,7 +26,7 @@ _COST_OF_A_WEIGHT = 0.5
 
 
 def choose_layouts(
-    graph: fx.Graph, accesses: Accesses, exposed: set[fx.Node], setting: bool | None, may_copy: bool
+    graph: fx.Graph, exposed: set[fx.Node], setting: bool | None, may_copy: bool
 ) -> list[RegionReport]:
     """`setting` is the option: None chooses. Unless it `may_copy`, it only takes copies away."""
     if setting is False:
@@ -42,7 +41,7 @@ def choose_layouts(
             reports.append((region, _report(region, reason)))
     for region, report in reports:
         if report.changed:
-            _convert(graph, region, accesses)
+            _convert(graph, region)
     return [report for _, report in reports]
 
 
@@ -138,10 +137,10 @@ def _may_write(node: fx.Node) -> bool:
     return is_call and effect_of(node) in (Effect.IN_PLACE, Effect.UNKNOWN)
 
 
-def _convert(graph: fx.Graph, region: Region, accesses: Accesses) -> None:
-    def call(function: object, value: fx.Node, *more: object) -> fx.Node:
+def _convert(graph: fx.Graph, region: Region) -> None:
+    def call(effect: Effect, function: object, value: fx.Node, *more: object) -> fx.Node:
         new = graph.call_function(function, (value, *more))  # type: ignore[arg-type]
-        new.meta["example_value"] = value_of(value)
+        new.meta |= {"example_value": value_of(value), EFFECT: effect}
         return new
 
     inside, outer = set(region.nodes), dict[fx.Node, list[fx.Node]]()
@@ -156,18 +155,18 @@ def _convert(graph: fx.Graph, region: Region, accesses: Accesses) -> None:
             for operand in outer.get(node, ()):
                 if _is_an_image(node, operand):
                     if operand not in entered:
-                        entered[operand] = call(_enter, operand)
-                        accesses.note_copy(entered[operand])
+                        entered[operand] = call(Effect.FRESH, _enter, operand)
                     node.replace_input_with(operand, entered[operand])
                 elif value_of(node).requires_grad and value_of(operand).requires_grad:
-                    node.replace_input_with(operand, call(_with_contiguous_gradient, operand))
+                    view = call(Effect.VIEW, _with_contiguous_gradient, operand)
+                    node.replace_input_with(operand, view)
         node = node.next
     # torch's 3D convolution of one small sample returns a contiguous tensor, whatever it is given.
     volumes = [n for n in region.nodes if is_convolution(n) and value_of(n).dim() == 5]
     for node in dict.fromkeys([*region.leaving, *volumes]):
+        copies = node in region.leaving and _is_contiguous(node)
         with graph.inserting_after(node):
-            new = call(_laid_out, node, node in region.leaving and _is_contiguous(node))
-        accesses.note_replacement(node, new)
+            new = call(Effect.FRESH if copies else Effect.VIEW, _as_it_leaves, node, copies)
         for user in [user for user in node.users if user is not new]:
             user.replace_input_with(node, new)
     for node in filter(is_idle_in_a_region, region.nodes):
@@ -185,7 +184,7 @@ def _enter(x: Tensor) -> Tensor:
     return x.clone(memory_format=CHANNELS_LAST[x.dim()])
 
 
-def _laid_out(x: Tensor, is_contiguous: bool) -> Tensor:
+def _as_it_leaves(x: Tensor, is_contiguous: bool) -> Tensor:
     if not is_contiguous:
         return x.contiguous(memory_format=CHANNELS_LAST[x.dim()])
     if x.requires_grad and x.dim() in CHANNELS_LAST and not x.is_contiguous():

@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 
 from .. import _compat
 from .kinds import has_kernel, is_normalization, no_kernel_for
-from .report import ConversionReport, LayerReport, RegionReport
+from .report import ConversionReport, LayerReport, PlanReport, RegionReport
 
 LEFT_TO_INDUCTOR = "Inductor can fold it into its neighbours"
 NO_KERNEL_FOR_KIND = "there is no kernel for its kind"
@@ -52,6 +52,7 @@ class _Records:
     # Each row with what tells its layer from others of that name.
     rows: list[tuple[object, LayerReport]] = field(default_factory=list)
     regions: list[RegionReport] = field(default_factory=list)
+    plans: dict[object, PlanReport] = field(default_factory=dict)
     models: dict[int, _Model] = field(default_factory=dict)
     frames: dict[tuple[object, str], _compat.CompiledFrame] = field(default_factory=dict)
 
@@ -185,6 +186,11 @@ def record(
     return run
 
 
+def record_plan(key: object, plan: PlanReport) -> None:
+    """It takes the place of the last one with that key."""
+    _records.plans[key] = plan
+
+
 def _merged(rows: Sequence[LayerReport]) -> LayerReport:
     """One layer's rows from several graphs or calls."""
     patterns = " or ".join(dict.fromkeys(row.fused for row in rows if row.fused))
@@ -216,6 +222,7 @@ def backend_report(*, clear: bool = False) -> ConversionReport:
     """
     global _records
     keyed, regions = list(_records.rows), tuple(_records.regions)
+    plans = tuple(_records.plans.values())
     for (key, name), frame in _records.frames.items():
         if frame.is_past_the_limit():
             keyed.append((key, LayerReport(name, False, None, _AT_THE_LIMIT)))
@@ -229,5 +236,5 @@ def backend_report(*, clear: bool = False) -> ConversionReport:
         _records = _Records()
     distinct = tuple(map(_merged, by_layer.values()))
     return ConversionReport(
-        tuple(row for _, row in keyed), distinct, "" if keyed else _NOTHING_SEEN, regions
+        tuple(row for _, row in keyed), distinct, "" if keyed else _NOTHING_SEEN, regions, plans
     )

@@ -17,12 +17,14 @@ def names(text: str) -> frozenset[str]:
 FRESH = names(
     """
     conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d linear matmul mm bmm
+    addmm baddbmm scaled_dot_product_attention grid_sample glu normalize norm rms_norm
     avg_pool1d avg_pool2d avg_pool3d max_pool1d max_pool2d max_pool3d
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
     adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d group_norm layer_norm
     relu relu6 hardtanh leaky_relu prelu elu selu celu gelu silu mish hardswish hardsigmoid
     sigmoid tanh softplus softmax log_softmax
     add sub mul div truediv floordiv neg pow sqrt rsqrt square abs exp log sin cos floor sign
+    erf reciprocal addcmul clamp_min clamp_max cumsum gather index_select concat
     clamp maximum minimum lerp where masked_fill lt le gt ge eq ne
     sum mean amax amin var std cat stack clone repeat roll flip
     zeros ones full empty rand randn zeros_like ones_like full_like empty_like rand_like randn_like

@@ -48,6 +48,24 @@ class RegionReport:
 
 
 @dataclass(frozen=True)
+class PlanReport:
+    """What the backend has planned for a call's memory. Sizes are in bytes."""
+
+    budget: int | None  # None for "least", and for `save_memory`
+    peak: int
+    saved: int  # that backward would have kept, and now does not
+    recomputed: float  # the share of the forward pass's work that runs again
+
+    def __str__(self) -> str:
+        budget = "" if self.budget is None else f" within {self.budget / 2**20:.1f} MiB"
+        return (
+            f"memory plan{budget}: a predicted peak of {self.peak / 2**20:.1f} MiB; "
+            f"{self.saved / 2**20:.1f} MiB saved; "
+            f"{self.recomputed:.0%} of the forward pass runs again"
+        )
+
+
+@dataclass(frozen=True)
 class ConversionReport:
     """A model's normalization layers, in the order of `named_modules()`. Print it for a table."""
 
@@ -56,6 +74,7 @@ class ConversionReport:
     _distinct: tuple[LayerReport, ...] | None = field(default=None, repr=False, compare=False)
     _note: str = field(default="", repr=False, compare=False)
     regions: tuple[RegionReport, ...] = field(default=(), repr=False)  # only the backend has any
+    plans: tuple[PlanReport, ...] = field(default=(), repr=False)  # likewise
 
     @property
     def converted(self) -> list[str]:
@@ -80,4 +99,5 @@ class ConversionReport:
         width = max(map(len, names), default=0)
         rows = [f"{name:{width}}  {layer}" for name, layer in zip(names, layers, strict=True)]
         rows += dict.fromkeys(str(region) for region in self.regions if region.changed)
+        rows += map(str, self.plans)
         return "\n".join([*rows, self.summary, *filter(None, [self._note])])

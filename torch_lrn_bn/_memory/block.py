@@ -56,7 +56,7 @@ def other_hooks() -> object:
     return None if found is None or (open_blocks and found == hooks()) else found
 
 
-def _obstacle() -> str | None:
+def obstacle_to_saving() -> str | None:
     if _compat.is_transformed():
         return IN_A_TRANSFORM
     if _compat.is_jit_tracing() or not _compat.hooks_are_enabled():
@@ -76,7 +76,7 @@ class Block:
         ends_the_pass: bool = True,
     ) -> None:
         self._notice, self._saved = None if state.tallies else notice, saved or SavedMemory()
-        self._obstacle, self._ends_the_pass = obstacle or _obstacle(), ends_the_pass
+        self._obstacle, self._ends_the_pass = obstacle or obstacle_to_saving(), ends_the_pass
         self._hooks = contextlib.ExitStack()
 
     @_compat.never_a_compiled_frame

@@ -21,10 +21,14 @@ class _Pairs(list[tuple[Tensor, Tensor]]):
 _pending = weakref.WeakValueDictionary[tuple[int, torch.device], _Pairs]()
 
 
-def checksum(tensor: Tensor, elements: int) -> Tensor:
-    """Of the first `elements` of the tensor's storage, in one launch."""
-    memory = tensor.detach().as_strided((elements,), (1,), 0).view(torch.uint8)
-    return torch.ops.torch_lrn_bn._checksum.default(memory)
+def checksum(flat: Tensor) -> Tensor:
+    """In one launch."""
+    return torch.ops.torch_lrn_bn._checksum.default(flat.view(torch.uint8))
+
+
+def checksum_of_first(elements: int, tensor: Tensor) -> Tensor:
+    """Of its storage."""
+    return checksum(tensor.detach().as_strided((elements,), (1,), 0))
 
 
 def are_at_hand(tensor: Tensor) -> bool:

@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -23,15 +24,30 @@ class Packed:
     keeps_alive: Recipe | None = None
 
 
+class Offer(NamedTuple):
+    """From a norm: compute(*inputs) is its output."""
+
+    compute: Callable[..., Tensor]
+    inputs: tuple[Tensor, ...]
+
+
+class Listener:
+    """Learns what a planned call saves and offers, and decides afterwards what is kept."""
+
+    def __init__(self, takes_offers: bool) -> None:
+        self.takes_offers = takes_offers
+        self.offer: Offer | None = None
+        self.packed: list[Packed] = []
+        self.tensors: list[Tensor] = []
+
+
 class _State(threading.local):
     def __init__(self) -> None:
         self.tallies: list[Tally] = []
         self.recipes = weakref.WeakKeyDictionary[UntypedStorage, weakref.ref[Recipe]]()
         self.watches = weakref.WeakKeyDictionary[Watch, None]()  # the unsettled ones, in order
         self.newest: Recipe | None = None  # a norm's, until its own saved tensors come
-        self.packed: list[Packed] | None = None  # while someone listens
-        self.is_in_dead_end = False  # what is saved now is freed before backward
-        self.is_proved = False  # that nothing writes to the running norm's tensors
+        self.listener: Listener | None = None
 
 
 state = _State()
@@ -40,14 +56,6 @@ state = _State()
 def note(obstacle: str) -> None:
     for tally in state.tallies:
         tally.obstacle = obstacle
-
-
-def set_dead_end(is_in: bool) -> None:
-    state.is_in_dead_end = is_in
-
-
-def set_proved(is_proved: bool) -> None:
-    state.is_proved = is_proved
 
 
 def settle(pass_has_ended: bool = False) -> None:
@@ -59,27 +67,22 @@ def settle(pass_has_ended: bool = False) -> None:
             watch.recipe.share.counts(watch.kept is None)
 
 
-def watched(use: Use | None) -> Use | None:
+def use_of(tensor: Tensor) -> Use | None:
+    """Of a plain tensor that a norm has offered a recipe for."""
+    reference = state.recipes.get(tensor.untyped_storage())
+    recipe = reference() if reference else None
+    use = recipe.use_for(tensor) if recipe else None
     if use is not None and use.watch is not None:
         state.watches[use.watch] = None
     return use
 
 
-def use_of(tensor: Tensor, in_passing: bool = False) -> Use | None:
-    """Of a plain tensor."""
-    reference = state.recipes.get(tensor.untyped_storage())
-    recipe = reference() if reference else None
-    return watched(recipe.use_for(tensor, in_passing)) if recipe else None
-
-
-def _source_for(tensor: Tensor) -> Kept | Use:
+def source_for(tensor: Tensor) -> Kept | Use:
     if isinstance(tensor, Parameter) or (memory := plain(tensor)) is None:
         return Kept(tensor)
     if (use := use_of(memory)) is not None:
         use.recipe.share.join(state.tallies)
         return use
-    if state.is_in_dead_end:
-        return KeptMemory(memory, Holder.OTHER)
     if not is_kept(memory, Holder.OP):
         for tally in state.tallies:
             tally.kept += memory.nbytes
@@ -90,11 +93,13 @@ def _pack(tensor: Tensor) -> Packed:
     if state.watches:
         settle()
     # A norm's recipe then lives just as long as its own saved tensors do.
-    packed, state.newest = Packed(_source_for(tensor), state.newest), None
+    source = source_for(tensor) if state.listener is None else Kept(tensor)
+    packed, state.newest = Packed(source, state.newest), None
     for tally in state.tallies:
         tally.has_packed = True
-    if state.packed is not None:
-        state.packed.append(packed)
+    if state.listener is not None:
+        state.listener.packed.append(packed)
+        state.listener.tensors.append(tensor)
     return packed
 
 

@@ -3,8 +3,10 @@
 import enum
 import threading
 import weakref
+from collections.abc import Sequence
 
 from torch import Tensor, UntypedStorage
+from torch.nn import Parameter
 
 from .. import _compat
 from .._compat import version_of
@@ -20,6 +22,34 @@ def plain(tensor: Tensor) -> Tensor | None:
     return tensor if _compat.is_only_its_memory(tensor) else None
 
 
+def is_ordinary(value: object) -> bool:
+    """Whether it is no tensor, or one that is a strided view and no more."""
+    if type(value) in (Tensor, Parameter):
+        return _compat.is_only_its_memory(value)  # type: ignore[arg-type]
+    return not isinstance(value, Tensor)
+
+
+def span_of(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """The elements from a tensor's first to its last."""
+    steps = zip(shape, stride, strict=True)
+    return 1 + sum((size - 1) * step for size, step in steps) if all(shape) else 0
+
+
+def _stretch(tensor: Tensor) -> Tensor:
+    return tensor.detach().as_strided((span_of(tensor.shape, tensor.stride()),), (1,))
+
+
+def is_whole(tensor: Tensor) -> bool:
+    """Whether it fills its storage."""
+    is_dense = span_of(tensor.shape, tensor.stride()) == tensor.numel()
+    return is_dense and tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """With the same strides, which choose torch's kernel and so its rounding."""
+    return _stretch(tensor).clone().as_strided(tensor.shape, tensor.stride()).detach()
+
+
 class Fate(enum.Enum):
     OPEN = "the model can still write to it"
     SEALED = "it is as it was, and the model has let go of it"
@@ -28,7 +58,6 @@ class Fate(enum.Enum):
 
 class Holder(enum.Enum):
     OP = "an op's backward"
-    RECIPE = "a recipe"
     OTHER = "something that may be gone before backward"
 
 
@@ -43,7 +72,7 @@ class Kept:
         self.tensor = tensor if tensor.grad_fn is None else tensor.detach()
         self.version = version_of(tensor)
 
-    def get(self, in_passing: bool = False) -> Tensor:
+    def get(self) -> Tensor:
         if (version := version_of(self.tensor)) != self.version:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
@@ -70,6 +99,19 @@ class KeptMemory(Kept):
         return Fate.SEALED if _compat.tensors_on(storage) == ours else Fate.OPEN
 
 
+class Checked(KeptMemory):
+    """A planned recipe's input that code beyond the graph can reach."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        super().__init__(tensor, Holder.OTHER)
+        self._checksum = checksums.checksum(_stretch(tensor))
+
+    def get(self) -> Tensor:
+        tensor = super().get()
+        checksums.require_same(checksums.checksum(_stretch(tensor)), self._checksum)
+        return tensor
+
+
 class Borrowed(KeptMemory):
     """A recipe's input that the model may still overwrite. Off the CPU, backward finds that out."""
 
@@ -80,7 +122,7 @@ class Borrowed(KeptMemory):
 
     def _current_checksum(self) -> Tensor:
         elements = self.tensor.untyped_storage().nbytes() // self.tensor.itemsize
-        return checksums.checksum(self.tensor, elements)
+        return checksums.checksum_of_first(elements, self.tensor)
 
     def fate(self) -> Fate:
         if self._fate is Fate.OPEN:

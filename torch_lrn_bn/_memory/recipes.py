@@ -1,10 +1,11 @@
 """A recipe computes an output again for backward, in place of keeping it.
 
-That is exact only if nothing has written to the output. The backend proves so from its graph where
-it can. Anywhere else a `Watch` keeps the output until the model has let go of it, and checksums
-show whether it is still what the recipe gives.
+That is exact only if nothing has written to the output. The backend proves so from its graph for
+each recipe that it plans. Anywhere else a `Watch` keeps the output until the model has let go of
+it, and checksums show whether it is still what the recipe gives.
 """
 
+import itertools
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -14,8 +15,10 @@ from torch import Tensor
 from .. import _compat
 from .._compat import version_of
 from . import checksums
-from .kept import Fate, Holder, KeptMemory
+from .kept import Fate, Holder, Kept, KeptMemory
 from .tally import Share
+
+_numbers = itertools.count()  # a recipe's inputs have lower ones
 
 
 class _Sighting:
@@ -42,24 +45,23 @@ class Recipe:
     Args:
         borrowed: The inputs that stock's backward would let the model overwrite. None if it is
             proved that nothing writes to the output or to any input.
-        lets_go: From its first use on it holds the output in place of the inputs, which nothing
-            else may need any more.
-        is_slow: It holds its output even for a use that asks in passing.
+        share: Given for a planned recipe. From its first use on, such a one holds its output in
+            place of its inputs, which nothing else may need any more.
     """
 
     def __init__(
         self,
         output: Tensor,
         compute: Callable[..., Tensor],
-        inputs: Sequence["KeptMemory | Use"],
+        inputs: Sequence["Kept | Use"],
         borrowed: Sequence["KeptMemory | Use"] | None,
-        lets_go: bool = False,
-        is_slow: bool = False,
+        share: Share | None = None,
     ) -> None:
         self.compute, self.inputs, self.borrowed = compute, inputs, borrowed
-        self.lets_go, self.is_slow = lets_go, is_slow
-        self.work: int = 1 + sum(saved.work for saved in inputs)  # the most calls that it takes
-        self.share = Share(output.nbytes)
+        self.is_planned, self.number = share is not None, next(_numbers)
+        # The most calls that it takes, where no plan bounds them.
+        self.work: int = 1 if share else 1 + sum(saved.work for saved in inputs)
+        self.share = share or Share(output.nbytes)
         self.stream = torch.cuda.current_stream(output.device) if output.is_cuda else None
         self.uses: weakref.WeakSet[Use] = weakref.WeakSet()
         self.waiting: weakref.WeakSet[Use] = weakref.WeakSet()
@@ -71,9 +73,9 @@ class Recipe:
         self._checksum: Tensor | None = None
         self._checked_in: int | None = None
         if borrowed is not None and checksums.are_at_hand(output):
-            self._checksum = checksums.checksum(output, self.elements)
+            self._checksum = checksums.checksum_of_first(self.elements, output)
 
-    def use_for(self, tensor: Tensor, in_passing: bool = False) -> "Use | None":
+    def use_for(self, tensor: Tensor) -> "Use | None":
         """Of a tensor on the output's storage. None if it no longer shows that output."""
         if (tensor.dtype, version_of(tensor)) != self._identity:
             return None
@@ -82,9 +84,7 @@ class Recipe:
             self._watch = weakref.ref(watch)
         if watch is not None and watch.fate is not Fate.OPEN:
             return None
-        use = Use(self, tensor, watch)
-        if self.is_slow or not in_passing:
-            self.uses.add(use)
+        self.uses.add(use := Use(self, tensor, watch))
         return use
 
     def withdraw(self) -> None:
@@ -94,54 +94,54 @@ class Recipe:
     def gives(self, output: Tensor) -> bool:
         """A device is not waited for: there, backward compares."""
         if self.stream is None:
-            found = checksums.checksum(output, self.elements)
+            found = checksums.checksum_of_first(self.elements, output)
         else:
             with torch.cuda.stream(self.stream):
-                found = checksums.checksum(output, self.elements)
+                found = checksums.checksum_of_first(self.elements, output)
         if self._checksum is not None and checksums.are_at_hand(output):
             return torch.equal(found, self._checksum)
         self._checksum = found
         return True
 
-    def serve(self, use: "Use", in_passing: bool) -> Tensor:
+    def serve(self, use: "Use | None") -> Tensor:
         """It is computed on the stream that first made it, which any other waits for."""
         stream = self.stream
         if stream is None or stream == (current := torch.cuda.current_stream(stream.device)):
-            return self._serve(use, in_passing)
+            return self._serve(use)
         with torch.cuda.stream(stream):
-            output = self._serve(use, in_passing)
+            output = self._serve(use)
         current.wait_stream(stream)
         output.record_stream(current)
         return output
 
-    def _serve(self, use: "Use", in_passing: bool) -> Tensor:
-        holds = self.is_slow or (use in self.uses and not in_passing)
+    def _serve(self, use: "Use | None") -> Tensor:
         if (output := self.output) is None:
             with torch.no_grad():
-                output = self._found_or_computed(in_passing=not holds)
-            if holds:
-                self.waiting = self.uses.copy()
-        if holds and self.inputs:
+                output = self._found_or_computed()
+            self.waiting = self.uses.copy()
+        if use is not None:
             self.waiting.discard(use)
-            if self.lets_go and _compat.frees_the_graph():
-                self.inputs = self.borrowed = ()
-            self.output = output if self.waiting or not self.inputs else None
+        if self.is_planned and _compat.frees_the_graph():
+            self.inputs = ()
+        self.output = output if self.waiting or not self.inputs else None
         return output
 
-    def _found_or_computed(self, in_passing: bool) -> Tensor:
+    def _found_or_computed(self) -> Tensor:
         if self.last is not None and (found := self.last.find()) is not None:
             is_watched = self._checksum is not None and checksums.are_at_hand(found)
             if not is_watched or self.gives(found):
                 return found
-        output = self.compute(*(saved.get(in_passing) for saved in self.inputs))
+        output = self.compute(*(saved.get() for saved in self.inputs))
         output = output if type(output) is Tensor else output.as_subclass(Tensor)
         if output.stride() != self._strides:  # torch may take another kernel without grad mode
             output = output.new_empty_strided(output.shape, self._strides).copy_(output)
         is_checked = _compat.is_in_backward() and self._checked_in == _compat.backward_pass_id()
         if self._checksum is not None and not is_checked:
-            checksums.require_same(checksums.checksum(output, self.elements), self._checksum)
+            checksums.require_same(
+                checksums.checksum_of_first(self.elements, output), self._checksum
+            )
             self._checked_in = _compat.backward_pass_id()
-        self.last = _Sighting(output, self.elements)
+        self.last = None if self.is_planned else _Sighting(output, self.elements)
         return output
 
 
@@ -181,13 +181,29 @@ class Use:
     def __init__(self, recipe: Recipe, tensor: Tensor, watch: Watch | None) -> None:
         self.recipe, self.watch = recipe, watch
         self.work: int = recipe.work
+        self.due: list[Recipe] = []  # those of all that its call has saved, until they are computed
         self.view = (tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def fate(self) -> Fate:
         return Fate.SEALED if self.watch is None else self.watch.fate
 
-    def get(self, in_passing: bool = False) -> Tensor:
-        """`in_passing` is for a recipe that runs long before the output's own uses do."""
-        kept = self.watch and self.watch.kept
-        output = kept.get() if kept else self.recipe.serve(self, in_passing)
-        return output.as_strided(*self.view)
+    def get(self) -> Tensor:
+        if kept := self.watch and self.watch.kept:
+            return kept.get().as_strided(*self.view)
+        if self.recipe.is_planned:
+            missing = _missing([self.recipe, *self.due])
+            self.due.clear()
+            while missing:
+                missing.pop().serve(None)
+        return self.recipe.serve(self).as_strided(*self.view)
+
+
+def _missing(recipes: list[Recipe]) -> list[Recipe]:
+    """The planned ones that have to be computed for these, last first. A chain may be long."""
+    found: dict[int, Recipe] = {}
+    while recipes:
+        recipe = recipes.pop()
+        if recipe.is_planned and recipe.output is None and recipe.number not in found:
+            found[recipe.number] = recipe
+            recipes += (source.recipe for source in recipe.inputs if isinstance(source, Use))
+    return [found[number] for number in sorted(found, reverse=True)]

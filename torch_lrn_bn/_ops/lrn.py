@@ -35,7 +35,6 @@ class LRNFunction(OpFunction):
                 output,
                 lambda x: call_below_autograd(_lrn, x, *options),
                 x,
-                None,
             )
 
     @staticmethod

@@ -1,28 +1,44 @@
-"""The last pass: a second form of a graph for `save_memory`, in which cheap ops offer recipes."""
+"""The last pass: plans what backward keeps and what it computes again, for the real inputs."""
 
+import contextlib
+import copy
 import functools
+import warnings
+from collections.abc import Callable, Hashable, Sequence
 
+import torch
 from torch import Tensor, fx
 
 from ... import _compat
-from ..._graph.calls import VIEWS, function_of, name_of_call, names
-from ..._memory.block import IN_A_TRANSFORM, IN_GRAPH, Block, is_saving, open_blocks
-from ..._memory.hooks import set_dead_end, set_proved
-from ..._memory.in_dynamo import save_memory_here
-from ..._memory.offers import CheapOp, Held
-from ..._memory.tally import Notice
-from ..accesses import Accesses
-from ..effects import Effect, effect_of
-from ..overlap import Graph
-from ..values import tensor_of, value_of
-
-IS_PROVED = "torch_lrn_bn.is_proved"  # of a norm: nothing writes to its tensors afterwards
-_CHEAP = names(
-    "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d "
-    "cat interpolate pixel_shuffle pad masked_fill where mul add"
+from ..._graph.backend_report import record_plan
+from ..._graph.calls import function_of
+from ..._graph.report import PlanReport
+from ..._memory.block import (
+    IN_A_TRANSFORM,
+    IN_GRAPH,
+    Block,
+    is_saving,
+    obstacle_to_saving,
+    open_blocks,
 )
-_PASS_ON = VIEWS | names("cat pixel_shuffle masked_fill where add")  # or their recipes do
-_SAVE_NOTHING = names("stack concat sum mean roll flip clone sub neg size output")
+from ..._memory.calls import Modes, items_in
+from ..._memory.in_dynamo import save_memory_here
+from ..._memory.kept import is_ordinary
+from ..._memory.orders import Run
+from ..._memory.tally import Notice
+from ..overlap import Graph
+from ..values import value_of
+from . import planner
+from .budget import Budget
+from .calls import Orders, Stop, remember, report_of, running_call
+from .facts import facts_of, facts_of_stock
+from .joining import describe
+from .probes import apart
+from .schedule import Schedule
+from .splits import split_calls
+from .visits import Observer, Program, Visit
+
+_UNUSUAL = "a graph is given a tensor that is sparse, nested or of a subclass"
 
 
 def take_out_marks(graph: fx.Graph) -> list[bool]:
@@ -34,72 +50,115 @@ def take_out_marks(graph: fx.Graph) -> list[bool]:
     return warns
 
 
-def _possibly_saved(graph: fx.Graph) -> set[fx.Node]:
-    saved: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
-        name = name_of_call(node)
-        if name not in _SAVE_NOTHING and (name not in _PASS_ON or node in saved):
-            saved.update(node.all_input_nodes)
-    return saved
+def _followed(node: fx.Node, function: Callable[..., object]) -> Callable[..., object]:
+    def planned(run: Run, /, *args: object, **kwargs: object) -> object:
+        return run.call(node, function, args, kwargs)
+
+    return planned
 
 
-def _dead_ends(graph: fx.Graph) -> list[fx.Node]:
-    """The calls whose results reach no output. A recipe cannot count on what they keep."""
-    live: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
-        if node.op == "output" or node in live:
-            live.update(node.all_input_nodes)
-    return [node for node in graph.nodes if node.op.startswith("call") and node not in live]
+def _is_symbolic(example: object) -> bool:
+    if not isinstance(example, Tensor):
+        return isinstance(example, torch.SymInt)
+    is_strided = example.layout == torch.strided and not example.is_nested
+    return is_strided and any(map(_is_symbolic, (*example.shape, *example.stride())))
 
 
-def _cheap_op(node: fx.Node, accesses: Accesses, may_be_saved: bool) -> CheapOp | None:
-    name, function = name_of_call(node), function_of(node)
-    if name not in _CHEAP or function is None or tensor_of(node) is None:
-        return None
-    if effect_of(node) not in (Effect.FRESH, Effect.VIEW):
-        return None
-    operands: list[fx.Node] = []
-    fx.map_arg((node.args, node.kwargs), lambda operand: operands.append(operand))
-    tensors = [operand for operand in operands if isinstance(value_of(operand), Tensor)]
-    stays_unchanged = [accesses.stays_unchanged(tensor, node) for tensor in tensors]
-    result_stays = accesses.stays_unchanged(node, node)
-    return CheapOp(name, function, stays_unchanged, result_stays, may_be_saved)
+class Planned:
+    """Runs a rewritten graph as it is, or by a plan."""
 
+    def __init__(self, module: fx.GraphModule, stock: fx.GraphModule | None = None) -> None:
+        self._plain = _compat.forward_of(module)
+        split_calls(graph := copy.deepcopy(module.graph))
+        split = fx.GraphModule(module, graph)
+        self._program = Program(split, facts_of(split), object())
+        self._stock = stock and Program(stock, facts_of_stock(stock), None)
+        examples = map(value_of, graph.find_nodes(op="placeholder"))
+        self._symbolic = [index for index, example in enumerate(examples) if _is_symbolic(example)]
+        outputs = items_in(list(map(value_of, graph.output_node().all_input_nodes)), Tensor)
+        self._records = any(output.requires_grad for output in outputs)
+        self._has_a_transform = any(map(_compat.disables_hooks, graph.nodes))
+        self._saving: tuple[Orders, PlanReport] | None = None
+        self._firsts: dict[Hashable, Stop] = {}
+        self._lean: dict[Hashable, Orders] = {}
 
-def with_cheap_recipes(module: fx.GraphModule, accesses: Accesses, plain: Graph) -> Graph:
-    """Runs `plain`, or inside `save_memory` that second form."""
-    saved, nodes = _possibly_saved(module.graph), module.graph.nodes
-    cheap = {node: op for node in nodes if (op := _cheap_op(node, accesses, node in saved))}
-    proved = [node for node in nodes if node.meta.get(IS_PROVED)]
-    if not (cheap or proved):
-        return plain
-
-    @functools.cache
-    def saving() -> Graph:
-        graph, twins = fx.Graph(), dict[fx.Node, fx.Node]()
-        held = graph.placeholder("held_recipes")
+    @functools.cached_property
+    def _following(self) -> Graph:
+        """Takes a `Run` first."""
+        (module, facts, _), graph, twins = self._program, fx.Graph(), dict[fx.Node, fx.Node]()
+        run = graph.placeholder("run_of_the_plan")
         graph.output(graph.graph_copy(module.graph, twins))
-        for node, op in cheap.items():
-            twin = twins[node]
-            twin.op, twin.target, twin.args = "call_function", op.as_function(), (held, *twin.args)
-        for switch, calls in (set_dead_end, _dead_ends(module.graph)), (set_proved, proved):
-            for node in calls:
-                with graph.inserting_before(twins[node]):
-                    graph.call_function(switch, (True,))
-                with graph.inserting_after(twins[node]):
-                    graph.call_function(switch, (False,))
+        for node, fact in facts.items():
+            if fact.is_known and (function := function_of(node)) is not None:
+                twin = twins[node]
+                twin.op, twin.target = "call_function", _followed(node, function)
+                twin.args = (run, *twin.args)
         return fx.GraphModule(module, graph).forward
 
-    def run(*inputs: object) -> object:
-        if not (open_blocks and is_saving()):
-            return plain(*inputs)
-        try:
-            return saving()(Held(), *inputs)
-        finally:
-            set_dead_end(False)
-            set_proved(False)
+    def _run(self, orders: Orders, inputs: Sequence[object]) -> object:
+        return self._following(Run(orders), *inputs) if orders else self._plain(*inputs)
 
-    return run
+    def _visit(self, observer: Observer, inputs: Sequence[object]) -> Visit:
+        stock = self._stock or self._program
+        return Visit(self._program, stock, Modes.now(), *observer.see(inputs))
+
+    def _plan_alone(
+        self, inputs: Sequence[object], repeats_products: bool
+    ) -> tuple[Orders, PlanReport]:
+        """Whatever other graphs there are."""
+        visit = self._visit(Observer(), inputs)
+
+        def plan() -> tuple[Orders, PlanReport]:
+            description = describe([visit], repeats_products=repeats_products)
+            choose = planner.lean_plan if repeats_products else planner.cheap_plan
+            schedule = Schedule(description.step, choose(description.step))
+            report = report_of(description, schedule, max(schedule.memory()), None)
+            return description.orders(schedule.plan).get(0, {}), report
+
+        return apart(plan)
+
+    def maybe_saving(self, *inputs: object) -> object:
+        """Inside `save_memory`, the plan for the first shapes serves all."""
+        if not (open_blocks and self._records and is_saving() and all(map(is_ordinary, inputs))):
+            return self._plain(*inputs)
+        if self._saving is None:
+            self._saving = self._plan_alone(inputs, repeats_products=False)
+        orders, report = self._saving
+        record_plan(self._program.name, report)
+        return self._run(orders, inputs)
+
+    def within(self, budget: Budget, is_whole: bool, *inputs: object) -> object:
+        if not torch.is_grad_enabled() and not self._records:
+            return self._plain(*inputs)
+        if (obstacle := self._obstacle(inputs)) is not None:
+            if not (_compat.is_dry_run() or _compat.is_in_backward()):
+                warnings.warn(f"memory_budget does not hold here: {obstacle}", stacklevel=1)
+            return self._plain(*inputs)
+        call = running_call(budget)
+        if not (self._records or call.stops):
+            return self._plain(*inputs)
+        chosen = map(inputs.__getitem__, self._symbolic)
+        shapes = tuple((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in chosen)
+        if not call.stops:
+            call.observer.note_given(inputs)
+        stop = call.arrive(self._firsts, (self, shapes), lambda: self._visit(call.observer, inputs))
+        if call.is_learning and is_whole and call.is_alone and len(call.stops) == 1:
+            call.plan()
+        orders = self._lean_orders(shapes, inputs) if call.is_learning else stop.orders
+        with Block() if orders or call.is_learning else contextlib.nullcontext():
+            outputs = self._run(orders, inputs)
+        call.leave(outputs)
+        return outputs
+
+    def _lean_orders(self, shapes: Hashable, inputs: Sequence[object]) -> Orders:
+        if shapes not in self._lean:
+            remember(self._lean, shapes, self._plan_alone(inputs, repeats_products=True)[0])
+        return self._lean[shapes]
+
+    def _obstacle(self, inputs: Sequence[object]) -> str | None:
+        if self._has_a_transform:
+            return IN_A_TRANSFORM
+        return obstacle_to_saving() or (None if all(map(is_ordinary, inputs)) else _UNUSUAL)
 
 
 def always_saving(

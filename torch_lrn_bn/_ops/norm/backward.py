@@ -5,7 +5,6 @@ from torch import Tensor
 
 from ..._compat import is_transformed
 from ..._memory.block import is_saving, open_blocks
-from ..._memory.hooks import note
 from ..._memory.offers import offer_recipe
 from ..function import Context, Gradients
 from .kind import NormCall, Results, Saved, Wanted
@@ -42,10 +41,7 @@ def save(ctx: Context, call: NormCall, results: Results, wanted: Wanted) -> None
     norm = norm if norm.taken is None else norm._replace(taken=None)
     ctx.rest = (norm, parameter, activation, negative_slope, wanted)
     if open_blocks and is_saving():
-        if keeps_x:
-            _offer_recipe(ctx, call, results, forward_scale, forward_offset, keeps_side)
-        else:
-            note("its norms are frozen, and keep no input to compute their outputs from")
+        _offer_recipe(ctx, call, results, forward_scale, forward_offset, (keeps_x, keeps_side))
 
 
 def _copy(vector: Tensor | None) -> Tensor | None:
@@ -58,7 +54,7 @@ def _offer_recipe(
     results: Results,
     scale: Tensor | None,
     offset: Tensor | None,
-    saves_side_input: bool,
+    saves: tuple[bool, bool],
 ) -> None:
     norm, (side_input, slopes, activation, negative_slope, _) = ctx.rest[0], call.tail
     y, mean, variance, *_ = results
@@ -72,7 +68,7 @@ def _offer_recipe(
         again = Tail(side_input, slopes, activation, negative_slope)
         return norm.output(NormCall(x, scale, offset, norm, again), mean, variance)
 
-    offer_recipe(ctx.next_functions, y, compute, call.x, side_input, saves_side_input)
+    offer_recipe(ctx.next_functions, y, compute, call.x, side_input, saves)
 
 
 def gradients(ctx: Context, dy: Tensor) -> Gradients:

@@ -1,0 +1,367 @@
+"""memory_budget: it holds, wastes little, and changes no bit."""
+
+import copy
+import gc
+import re
+import weakref
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from peaks import peak_bytes
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import torch_lrn_bn as tlb
+from torch_lrn_bn._backend.memory import planner
+from torch_lrn_bn._backend.memory.budget import Budget, parse_budget
+
+pytestmark = pytest.mark.filterwarnings("ignore:the torch_lrn_bn backend", "error:memory_budget")
+WIDTH, SHAPE, MIB = 16, (4, 16, 32, 32), 2**20
+
+
+def conv(**options):
+    return nn.Conv2d(WIDTH, WIDTH, 3, padding=1, **options)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        y = super().forward(x)
+        y += x
+        return y.relu_()
+
+
+class Call(nn.Module):
+    def __init__(self, function, *modules):
+        super().__init__()
+        self.function, self.parts = function, nn.Sequential(*modules)
+
+    def forward(self, x):
+        return self.function(self.parts, x)
+
+
+def unit(norm=nn.BatchNorm2d):
+    return [conv(), norm(WIDTH), nn.ReLU(), conv(), norm(WIDTH)]
+
+
+def frozen(width):
+    layer = nn.BatchNorm2d(width).requires_grad_(False).eval()
+    layer.train = lambda mode: None
+    return layer
+
+
+def convnext(parts, x):
+    return x + 0.5 * parts[1:](parts[0](x).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def broken(parts, x):
+    y = parts[:3](x)
+    torch._dynamo.graph_break()
+    return (parts[3:](y) + x).relu()
+
+
+@torch.compiler.disable
+def uncompiled(parts, x):
+    return parts(x).sin()
+
+
+def u_shaped(parts, x):
+    low = parts[3:5](F.max_pool2d(skip := parts[:3](x), 2)).relu()
+    return parts[5](torch.cat([skip, F.interpolate(low, scale_factor=2)], 1))
+
+
+def attention(parts, x):
+    q = parts(x).flatten(2)[:, None, :, :256].mT
+    return x + F.pad(F.scaled_dot_product_attention(q, q, q).mT, (0, 768)).reshape(x.shape)
+
+
+def mlp():
+    return [nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 64), nn.GELU(), nn.Linear(64, WIDTH)]
+
+
+BLOCKS = {
+    "residual": lambda: Residual(*unit()),
+    "frozen": lambda: Residual(*unit(frozen)),
+    "group norm": lambda: Residual(*unit(lambda width: nn.GroupNorm(4, width))),
+    "convnext": lambda: Call(convnext, conv(groups=WIDTH), *mlp()),
+    "dropout": lambda: Residual(*unit(), nn.SiLU(True), nn.Dropout(0.2), conv(), nn.Dropout2d()),
+    "u-shaped": lambda: Call(u_shaped, *unit(), nn.Conv2d(2 * WIDTH, WIDTH, 1)),
+    "lrn": lambda: nn.Sequential(conv(padding_mode="reflect"), nn.ELU(), nn.LocalResponseNorm(3)),
+    "attention": lambda: Call(attention, *unit()),
+    "graph breaks": lambda: Call(broken, *unit()),
+    "uncompiled parts": lambda: nn.Sequential(
+        Residual(*unit()), Residual(*unit()), Call(uncompiled, conv())
+    ),
+    "checkpoints": lambda: nn.Sequential(
+        Residual(*unit()),
+        Call(lambda parts, x: checkpoint(parts, x, use_reentrant=False), conv(), nn.Dropout(0.1)),
+    ),
+}
+
+
+class Network(nn.Sequential):
+    def __init__(self, block=BLOCKS["residual"], count=6):
+        torch.manual_seed(0)
+        super().__init__(*(block() for _ in range(count)), nn.Conv2d(WIDTH, 1, 1))
+
+    def forward(self, x):
+        return super().forward(x)
+
+
+def compiled(model, budget, **settings):
+    torch.compiler.reset()
+    return torch.compile(
+        model, backend="torch_lrn_bn", options={"memory_budget": budget}, **settings
+    )
+
+
+def step(call, x, autocast=False):
+    torch.manual_seed(1)
+    with torch.autocast("cpu", enabled=autocast):
+        y = call(x)
+    y.float().square().mean().backward()
+    return y.detach(), torch.rand(1)
+
+
+def measure(model, call, x, autocast=False):
+    """The peak of a second step, and all that two steps give."""
+    state, results = copy.deepcopy(model.state_dict()), []
+    model.zero_grad()
+    results += step(call, x, autocast)
+    results += [p.grad for p in model.parameters()]
+    model.zero_grad()
+    peak = peak_bytes(lambda: results.extend(step(call, x, autocast)))
+    results += [*(p.grad for p in model.parameters()), *(b.clone() for b in model.buffers())]
+    model.load_state_dict(state)
+    return peak, results
+
+
+def plan():
+    return tlb.backend_report(clear=True).plans[-1]
+
+
+@pytest.mark.parametrize(
+    ("block", "autocast"),
+    [*((name, False) for name in BLOCKS), ("group norm", True), ("convnext", True)],
+)
+def test_it_holds_wastes_little_and_changes_no_bit(block, autocast):
+    model, x = Network(BLOCKS[block], 4), torch.randn(SHAPE)
+    stock, _ = measure(model, model, x, autocast)
+    _, expected = measure(model, compiled(model, None), x, autocast)
+    peak, actual = measure(model, compiled(model, "least"), x, autocast)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    least = plan().peak
+    assert peak <= least <= 1.2 * peak and least < 0.8 * stock
+    for budget in least, (3 * least + stock) // 4:
+        peak, actual = measure(model, compiled(model, budget), x, autocast)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+        assert 0.8 * budget <= peak <= budget
+
+
+@pytest.mark.parametrize("block", ["residual", "convnext", "graph breaks"])
+@pytest.mark.parametrize("share", [0.7, 1.0])
+def test_a_share_is_of_the_uncompiled_models_peak(block, share):
+    model, x = Network(BLOCKS[block]), torch.randn(SHAPE)
+    stock, _ = measure(model, model, x)
+    assert measure(model, compiled(model, share), x)[0] <= share * stock
+    assert 0.9 * share * stock <= plan().budget <= share * stock
+
+
+@pytest.mark.parametrize("block", ["dropout", "graph breaks"])
+def test_a_generous_budget_runs_the_same_ops_as_none(block):
+    model, x, ops = Network(BLOCKS[block], 2), torch.randn(SHAPE), []
+    for budget in None, "1 GiB":
+        measure(model, call := compiled(model, budget), x)
+        with torch.profiler.profile() as profile:
+            step(call, x)
+        ops.append(
+            sorted(e.name for e in profile.events() if e.name.startswith(("aten", "torch_")))
+        )
+    assert ops[0] == ops[1]
+    pattern = r"within 1024.0 MiB: a predicted peak of [\d.]+ MiB; 0.0 MiB saved; 0% of the forward"
+    assert re.search(pattern, str(tlb.backend_report(clear=True)))
+
+
+def test_the_report_counts_what_is_saved():
+    model, x = Network(), torch.randn(SHAPE)
+    with tlb.save_memory() as saved:
+        compiled(model, "least")(x)
+    assert (found := plan()).saved == saved.bytes > 0 and 0.5 < found.recomputed <= 2
+
+
+@pytest.mark.parametrize("block", ["residual", "graph breaks"])
+def test_it_holds_for_each_shape_and_plans_for_each_once(block, monkeypatch):
+    model, plans, plan_within = Network(BLOCKS[block], 3), [], planner.plan_within
+    monkeypatch.setattr(planner, "plan_within", lambda *a: plans.append(a) or plan_within(*a))
+    call, counters = compiled(model, "5 MiB", dynamic=True), torch._dynamo.utils.counters["stats"]
+    step(call, torch.randn(2, WIDTH, 24, 20))
+    graphs = counters["unique_graphs"]
+    for shape in [(5, WIDTH, 32, 36), (2, WIDTH, 24, 20), (6, WIDTH, 40, 28)] * 2:
+        model.zero_grad()
+        assert peak_bytes(partial(step, call, torch.randn(shape))) <= 5 * MIB
+    assert (len(plans), counters["unique_graphs"]) == (3, graphs)
+
+
+def test_calls_that_part_ways_both_keep_to_it():
+    class Branching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.short, self.long = (
+                nn.Sequential(*list(Network())[:-1]),
+                Network(count=1),
+                Network(),
+            )
+
+        def forward(self, x):
+            y = self.first(x)
+            return self.long(y) if x[0, 0, 0, 0].item() > 0 else self.short(y)
+
+    model, x = Branching(), torch.rand(SHAPE)
+    call = compiled(model, "5 MiB")
+    for each in -x, x:
+        step(call, each)
+    for each in -x, x:
+        model.zero_grad()
+        assert peak_bytes(partial(step, call, each)) <= 5 * MIB
+
+
+def test_a_budget_out_of_reach_names_the_least_and_changes_no_state():
+    model, x = Network(BLOCKS["dropout"]), torch.randn(SHAPE)
+    before = copy.deepcopy((model.state_dict(), torch.get_rng_state()))
+    with pytest.raises(RuntimeError, match=r"out of reach.* pass of \w+.* in \d") as error:
+        compiled(model, "0.5 MiB")(x)
+    torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+    least = re.search(r"least is ([\d.]+) MiB", str(error.value))[1]
+    assert measure(model, compiled(model, f"{least} MiB"), x)[0] <= float(least) * MIB
+
+
+def test_with_several_graphs_that_comes_as_backward_begins():
+    model = Network(BLOCKS["graph breaks"], 2)
+    call = compiled(model, 0.05)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="out of reach"):
+            step(call, torch.randn(SHAPE))
+    assert all(parameter.grad is None for parameter in model[0].parameters())
+
+
+def test_inference_needs_no_plan():
+    model, x = Network().eval(), torch.randn(SHAPE)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(model, 1)(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("6 GiB", Budget(size=6 << 30)),
+        (" 1.5gb\n", Budget(size=1_500_000_000)),
+        ("512\N{NO-BREAK SPACE}MIB", Budget(size=512 << 20)),
+        (".5 mb", Budget(size=500_000)),
+        (10**9, Budget(size=10**9)),
+        (1.0, Budget(share=1.0)),
+        (" Least ", Budget()),
+    ],
+)
+def test_the_forms(given, meant):
+    assert parse_budget(given) == meant
+
+
+@pytest.mark.parametrize(
+    "given",
+    ["6", "6 G", "0 GB", "-1 GB", "1,5 GB", "most", "", 0, -5, 0.0, 1.5, 6e9, True, torch.nan, [1]],
+)
+def test_a_malformed_budget_shows_the_forms(given):
+    with pytest.raises(ValueError, match=r'"6 GiB".*0\.4.*"least", but got'):
+        parse_budget(given)
+
+
+def test_inductor_refuses_it():
+    options = {"memory_budget": 0.5}
+    with pytest.raises(Exception, match='use backend="torch_lrn_bn"'):
+        torch.compile(torch.sin, backend="torch_lrn_bn_inductor", options=options)(torch.ones(2))
+
+
+@pytest.mark.parametrize("block", ["dropout", "convnext", "u-shaped"])
+def test_backward_twice_in_part_and_to_second_order(block):
+    model, x, results = Network(BLOCKS[block], 3), torch.randn(SHAPE, requires_grad=True), []
+    first, *_, last, _ = model.parameters()
+    for budget in None, "least":
+        torch.manual_seed(0)
+        loss = compiled(model, budget)(x).square().mean()
+        part = torch.autograd.grad(loss, last, retain_graph=True)
+        (dx,) = torch.autograd.grad(loss, x, create_graph=True)
+        results.append((part, dx, torch.autograd.grad(loss + dx.square().sum(), [x, first])))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_chain_too_long_for_recursion():
+    def chain(x):
+        for _ in range(150):
+            x = (x * 1.001).sin()
+        return x
+
+    x = torch.randn(64, 64, requires_grad=True)
+    loss, expected = compiled(chain, "least")(x).sum(), torch.autograd.grad(chain(x).sum(), x)
+    for retains in True, False:
+        assert torch.equal(*torch.autograd.grad(loss, x, retain_graph=retains), *expected)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [lambda w: w.data.clamp_(-0.01, 0.01), lambda w: w.detach().mul_(2)],
+    ids=["unseen", "seen"],
+)
+def test_a_weight_that_changes_before_backward_is_an_error(write):
+    model = Network()
+    loss = compiled(model, "least")(torch.randn(SHAPE)).sum()
+    for block in list(model)[:-1]:
+        write(block[0].weight)
+    with pytest.raises(RuntimeError, match=r"does not see it|modified by an inplace"):
+        loss.backward()
+
+
+def test_vectors_that_change_before_backward_do_no_harm():
+    original, x, results = Network(BLOCKS["frozen"]), torch.randn(SHAPE), []
+    for budget in None, "least":
+        loss = compiled(model := copy.deepcopy(original), budget)(x).square().sum()
+        for block in list(model)[:-1]:
+            for vector in block[0].bias, block[1].bias, block[1].running_mean:
+                vector.data.add_(1)
+        results.append(torch.autograd.grad(loss, model[0][0].weight))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("block", ["residual", "graph breaks"])
+@pytest.mark.parametrize("goes_back", [False, True])
+def test_nothing_waits_for_the_collector(block, goes_back):
+    call = compiled(Network(BLOCKS[block], 2), "least")
+    step(call, torch.randn(SHAPE))
+    gc.disable()
+    try:
+        y = call(x := torch.randn(SHAPE))
+        if goes_back:
+            y.sum().backward()
+        memories = [weakref.ref(t.untyped_storage()) for t in (x, y)]
+        del x, y
+        assert [memory() for memory in memories] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_a_converted_model_and_one_of_this_packages_layers():
+    model, x = tlb.convert(Network(), min_elements=0, save_memory=True), torch.randn(SHAPE)
+    model[2].append(tlb.nn.FusedBatchNorm(WIDTH, activation="silu"))
+    _, expected = measure(model, compiled(model, None), x)
+    peak, actual = measure(model, compiled(model, "3 MiB"), x)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert peak <= 3 * MIB
+
+
+def test_it_says_where_it_cannot_hold():
+    call = compiled(Network(), "least")
+    with (
+        torch.autograd.graph.save_on_cpu(),
+        pytest.warns(UserWarning, match="does not hold.*hooks"),
+    ):
+        call(torch.randn(SHAPE))

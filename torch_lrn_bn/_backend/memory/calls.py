@@ -1,0 +1,165 @@
+"""Keeps one compiled call within its budget, over all the graphs that it runs.
+
+A call's graphs are known only once they have run. So a graph that has not yet come at that point,
+with those shapes, runs as leanly as it can. When backward begins, all are planned together, for the
+next time. A graph that is the whole call is planned at once.
+"""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor, fx
+
+from ... import _compat
+from ..._graph.backend_report import record_plan
+from ..._graph.report import PlanReport
+from ..._memory.calls import items_in
+from ..._memory.orders import Order
+from . import planner
+from .budget import Budget
+from .description import Description
+from .joining import describe
+from .probes import apart
+from .schedule import Moments, Schedule
+from .visits import Observer, Output, Visit
+
+_Item = TypeVar("_Item")
+Orders = Mapping[fx.Node, Order]
+_MOST_BRANCHES = 256  # sets of shapes that are remembered at each point
+# For small tensors that no plan counts. On CUDA, cuDNN also takes more where more is free.
+_MARGINS = {False: 1.01, True: 1.10}
+_MIB = 2**20
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(_compat.__file__).parent))
+
+
+def remember(known: dict[Hashable, _Item], key: Hashable, item: _Item) -> None:
+    if len(known) >= _MOST_BRANCHES:
+        known.pop(next(iter(known)), None)
+    known[key] = item
+
+
+@dataclass(eq=False)
+class Stop:
+    """A graph, with its shapes, at one point of a call."""
+
+    visit: Visit
+    orders: Orders = field(default_factory=dict)
+    again: Sequence[Moments] = ()  # the plan for its values, in moments before the step's end
+    report: PlanReport | None = None  # if a call has ended here
+    next: dict[Hashable, "Stop"] = field(default_factory=dict)
+
+
+class Call:
+    """Of a compiled model or function."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget, self.observer = budget, Observer()
+        self.stops: list[Stop] = []
+        self._new: list[tuple[dict[Hashable, Stop], Hashable, Stop]] = []
+        self._in_use: set[Output] | None = None
+        self.is_planned = self.is_alone = False
+
+    @property
+    def is_learning(self) -> bool:
+        return bool(self._new)
+
+    def end(self) -> None:
+        self._in_use = self.observer.outputs_in_use()
+
+    def arrive(
+        self, firsts: dict[Hashable, Stop], key: Hashable, visit: Callable[[], Visit]
+    ) -> Stop:
+        known = self.stops[-1].next if self.stops else firsts
+        if (stop := known.get(key)) is None:
+            stop = Stop(visit())
+            self._new.append((known, key, stop))
+        self.stops.append(stop)
+        if stop.report is not None:
+            record_plan(self.stops[0].visit.program.name, stop.report)
+        return stop
+
+    def leave(self, outputs: object) -> None:
+        self.observer.note_outputs(len(self.stops) - 1, outputs)
+        for tensor in items_in(outputs, Tensor) if self.is_learning else ():
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(self._as_backward_begins)
+
+    @_compat.never_a_compiled_frame
+    def _as_backward_begins(self, _: object) -> None:
+        if self.is_learning:
+            self.is_planned = True
+            self.plan()
+
+    def plan(self) -> None:
+        """A plan that was made for other calls with the same beginning only gets leaner."""
+        new, self._new = self._new, []
+        in_use = self.observer.outputs_in_use() if self._in_use is None else self._in_use
+        apart(functools.partial(_plan, self.stops, in_use, self.budget))
+        for known, key, stop in new:
+            remember(known, key, stop)
+        if report := self.stops[-1].report:
+            record_plan(self.stops[0].visit.program.name, report)
+
+
+class _Calls(dict[Budget, Call]):
+    """It lives among a frame's variables, and so just as long as the compiled call does."""
+
+
+def running_call(budget: Budget) -> Call:
+    frames = _compat.frames_of_compiled_call()
+    calls = frames[-1].f_locals.setdefault("torch_lrn_bn.calls", _Calls()) if frames else _Calls()
+    if budget not in calls or calls[budget].is_planned:
+        call = calls[budget] = Call(budget)
+        call.is_alone = sum(not f.f_code.co_filename.startswith(_LIBRARIES) for f in frames) <= 1
+        weakref.finalize(calls, call.end).atexit = False
+    return calls[budget]
+
+
+def _plan(stops: Sequence[Stop], in_use: set[Output], budget: Budget) -> None:
+    visits = [stop.visit for stop in stops]
+    description, size = describe(visits, in_use), budget.size
+    step, end = description.step, len(description.step.held)
+    if budget.share is not None:
+        stock = describe(visits, in_use, of_stock=True).step
+        size = int(budget.share * max(Schedule(stock, [()] * len(stock.values)).memory()))
+    margin = _MARGINS[any(e.form.device.type != "cpu" for v in description.events for e in v.edges)]
+    earlier = [tuple(end - moment for moment in again) for stop in stops for again in stop.again]
+    plan = planner.plan_within(step, 0 if size is None else int(size / margin), earlier)
+    schedule = Schedule(step, plan)
+    memory = schedule.memory()
+    memory[step.loss] = 0  # the plan leaves room for the loss, but that is not the call's
+    peak = math.ceil(max(memory) * margin)
+    if size is not None and peak > size and budget.share != 1:
+        raise RuntimeError(
+            f"A memory_budget of {_in_mib(size, math.floor)} is out of reach for this input. The "
+            f"least is {_in_mib(peak, math.ceil)}, which is set by "
+            f"{description.name_of(memory.index(max(memory)))}."
+        )
+    orders = description.orders(plan)
+    for position, stop in enumerate(stops):
+        stop.orders = orders.get(position, {})
+        stop.again = [tuple(end - m for m in plan[v]) for v in description.values_of(position)]
+    stops[-1].report = report_of(description, schedule, peak, size)
+
+
+def _in_mib(size: int, rounded: Callable[[float], int]) -> str:
+    digits = 0 if size >= 100 * _MIB else 1 if size >= 10 * _MIB else 3
+    return f"{rounded(size / _MIB * 10**digits) / 10**digits:.{digits}f} MiB"
+
+
+def report_of(
+    description: Description, schedule: Schedule, peak: int, size: int | None
+) -> PlanReport:
+    pairs = zip(description.step.values, schedule.plan, strict=True)
+    saved = sum(
+        value.size
+        for value, again in pairs
+        if again[:1] and value.needs and again[0] <= value.needs[0]
+    )
+    return PlanReport(size, peak, saved, schedule.cost() / max(description.step.cost, 1))

@@ -1,0 +1,78 @@
+"""Splits calls so that more of a graph can be computed again. The bits stay the same."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from ..._graph.calls import is_torchs, name_of_call, step_of
+from ..._ops.norm.call import from_plain_tuples, run_in_graph
+from ..effects import EFFECT, Effect, effect_of
+from ..recognise import named_arguments
+from ..values import tensor_of, value_of
+
+_RANKS = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}
+
+
+def split_calls(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        if not is_torchs(node) or effect_of(node) is Effect.UNKNOWN or tensor_of(node) is None:
+            continue
+        with graph.inserting_before(node):
+            if node.target is F.dropout or node.target in _RANKS:
+                _split_dropout(node)
+            elif name_of_call(node).startswith(("conv", "linear")) and node.args:
+                _split_cast(node)
+
+
+def _add(beside: fx.Node, function: Callable[..., Tensor], *args: Any) -> fx.Node:
+    new = beside.graph.call_function(function, args)
+    new.meta = beside.meta | {EFFECT: Effect.FRESH}
+    return new
+
+
+def _split_dropout(node: fx.Node) -> None:
+    """Into the draw, which is kept at a byte a value or less, and pure arithmetic."""
+    a = named_arguments(node)
+    x, p, example = a["input"], a["p"], value_of(node)
+    if step_of(node) is not None or a["training"] is not True or type(p) is not float or p >= 1:
+        return
+    if node.target is F.dropout and example.is_cpu:  # CUDA's own keeps a byte
+        noise = _add(node, _noise, _add(node, rand_mask, x, p), p, example.dtype)
+    elif _RANKS.get(node.target) == example.dim():  # type: ignore[call-overload]
+        noise = _add(node, rand_channels, x, p)
+    else:
+        return
+    node.op, node.target = "call_method", "mul_" if a["inplace"] else "mul"
+    node.args, node.kwargs = (x, noise), {}
+
+
+def rand_mask(x: Tensor, p: float) -> Tensor:
+    return F.dropout(torch.ones_like(x), p, inplace=True).bool()
+
+
+def rand_channels(x: Tensor, p: float) -> Tensor:
+    return torch.feature_dropout(x.new_ones(x.shape[:2] + (1,) * (x.dim() - 2)), p, True)
+
+
+def _noise(mask: Tensor, p: float, dtype: torch.dtype) -> Tensor:
+    return mask.to(dtype).div_(1 - p)
+
+
+def _split_cast(node: fx.Node) -> None:
+    """Under autocast, what a convolution keeps is a cast of its input."""
+    source: Any = node.args[0]
+    x, dtype = tensor_of(source), value_of(node).dtype
+    if x is None or x.dtype == dtype or (x.is_leaf and x.requires_grad):  # that cast is cached
+        return
+    if source.target is run_in_graph:
+        call = from_plain_tuples(*source.args)
+        if not call.norm.widens and getattr(value_of(call.x), "dtype", None) == dtype:
+            return  # the norm gives that dtype already
+    node.update_arg(0, _add(node, _cast, source, dtype))
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype, copy=True)

@@ -1,0 +1,131 @@
+"""What is noted of each graph that a compiled call runs, and of the uncompiled code between."""
+
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from torch import Tensor, UntypedStorage, fx, nn
+from torch.autograd.graph import Node
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ... import _compat
+from ..._memory.calls import Modes, items_in
+from ..._memory.kept import plain
+from .facts import Facts
+from .probes import Form
+
+Output = tuple[int, int]  # a graph's position in the call, and a place among its outputs
+
+
+class Program(NamedTuple):
+    module: fx.GraphModule
+    facts: Mapping[fx.Node, Facts]
+    name: object  # for the report, which must not keep the graph alive
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A real tensor. It has names if an earlier graph or uncompiled code has made it."""
+
+    form: Form
+    is_parameter: bool
+    tensor: Hashable | None = None
+    memory: Hashable | None = None
+    size: int = 0  # of a memory that is seen for the first time
+
+
+class Gap(NamedTuple):
+    """The uncompiled code before a graph, as far as autograd has recorded it."""
+
+    operands: Sequence[Seen]
+    saved: Sequence[Seen]
+    results: Sequence[Seen]
+
+
+class Visit(NamedTuple):
+    program: Program
+    stock: Program  # as Dynamo gave it
+    modes: Modes
+    inputs: Sequence[object]  # with a `Seen` for each tensor
+    gap: Gap = Gap((), (), ())
+
+
+class Observer:
+    """Follows the tensors that go from one graph of a call to another."""
+
+    def __init__(self) -> None:
+        self._start = _compat.next_sequence_number()
+        self._tensors = WeakIdKeyDictionary()
+        self._memories = weakref.WeakKeyDictionary[UntypedStorage, Hashable | None]()
+        self._edges: dict[tuple[int, int], Seen] = {}  # by sequence number and output
+        self._walked: set[int] = set()
+        self._outputs: dict[Output, weakref.ref[Tensor]] = {}
+
+    def note_outputs(self, position: int, outputs: object) -> None:
+        for index, tensor in enumerate(items_in(outputs, Tensor)):
+            if plain(tensor) is not None:
+                self._outputs[position, index] = weakref.ref(tensor)
+                self._name(tensor, (position, index))
+
+    def _name(self, tensor: Tensor, name: Hashable) -> Seen:
+        storage = tensor.untyped_storage()
+        size = 0 if storage in self._memories else storage.nbytes()
+        memory = self._memories.setdefault(storage, name)
+        seen = self._tensors[tensor] = Seen(Form.of(tensor), False, name, memory)
+        if tensor.grad_fn is not None:
+            self._edges[_compat.sequence_number(tensor.grad_fn), tensor.output_nr] = seen
+        return replace(seen, size=size)
+
+    def outputs_in_use(self) -> set[Output]:
+        return {output for output, tensor in self._outputs.items() if tensor() is not None}
+
+    def note_given(self, inputs: Sequence[object]) -> None:
+        """Tensors that are no part of the step."""
+        for x in inputs:
+            if type(x) is Tensor:
+                self._memories.setdefault(x.untyped_storage(), None)
+
+    def _is_given(self, tensor: Tensor) -> bool:
+        if isinstance(tensor, nn.Parameter):
+            return True
+        if tensor.grad_fn is not None:
+            return _compat.sequence_number(tensor.grad_fn) < self._start
+        return tensor.requires_grad or self._memories.get(tensor.untyped_storage(), ...) is None
+
+    def see(self, inputs: Sequence[object]) -> tuple[list[object], Gap]:
+        """The inputs of a graph that is about to run."""
+        seen, results, roots = list(inputs), list[Seen](), list[Node]()
+        for index, x in enumerate(inputs):
+            if not isinstance(x, Tensor):
+                continue
+            if (known := self._tensors.get(x)) is not None:
+                seen[index] = replace(known, form=Form.of(x))
+            elif not self._outputs or self._is_given(x):
+                seen[index] = Seen(Form.of(x), isinstance(x, nn.Parameter))
+            else:
+                results.append(self._name(x, object()))
+                seen[index] = results[-1]
+                roots += [] if x.grad_fn is None else [x.grad_fn]
+        return seen, Gap(*self._behind(roots), results)
+
+    def _behind(self, nodes: list[Node]) -> tuple[list[Seen], list[Seen]]:
+        """The operands of the uncompiled code that ends in those nodes, and what it has saved."""
+        operands, saved = dict[object, Seen](), list[Seen]()
+        while nodes:
+            if (number := _compat.sequence_number(node := nodes.pop())) in self._walked:
+                continue
+            self._walked.add(number)
+            for tensor in _compat.saved_by(node):
+                if plain(tensor) is not None and not self._is_given(tensor):
+                    saved.append(self._tensors.get(tensor) or self._name(tensor, object()))
+            for source, output in node.next_functions:
+                if (leaf := getattr(source, "variable", None)) is not None:
+                    operands[source] = Seen(Form.of(leaf), True)
+                elif source is not None and _compat.sequence_number(source) >= self._start:
+                    key = (_compat.sequence_number(source), output)
+                    if key in self._edges:
+                        operands[key] = self._edges[key]
+                    else:
+                        nodes.append(source)
+        return list(operands.values()), saved

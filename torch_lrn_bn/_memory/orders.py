@@ -1,0 +1,205 @@
+"""Carries out a plan, while the calls of one graph run.
+
+A value that is computed again several times has a recipe for each time, and whatever needs it holds
+one of them. So each is freed when its last holder is, which is when the plan says.
+"""
+
+import enum
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor, UntypedStorage, fx
+from torch.autograd.graph import saved_tensors_hooks
+
+from .._compat import version_of
+from .calls import Modes, items_in, with_items
+from .hooks import Listener, Offer, source_for, state, use_of
+from .kept import Checked, Holder, Kept, KeptMemory, copy_of, is_whole, plain
+from .recipes import Recipe, Use
+from .tally import Share
+
+Versions = Mapping[int, int]  # by value: which of its recipes serves. Any other value is kept.
+
+
+class Holding(enum.Enum):
+    """How a recipe gets an operand."""
+
+    PLAIN = "nothing writes to it"
+    CHECKED = "code beyond the graph could write to it, which is then an error"
+    RECIPE = "it is overwritten, so it is computed again"
+    COPY = "it is small"
+    OWN = "it is a norm's vector, of which the norm makes a copy"
+    NONE = "it cannot"
+
+    @property
+    def reads_memory(self) -> bool:
+        return self in (Holding.PLAIN, Holding.CHECKED, Holding.RECIPE)
+
+
+class Product(NamedTuple):
+    """A value that a call makes, and that is computed again."""
+
+    value: int
+    is_result: bool
+    position: int  # among the result's tensors, or among those that the call saves
+    recipes: Sequence[Versions]
+
+
+class Order(NamedTuple):
+    """For one call."""
+
+    products: Sequence[Product]
+    holdings: Sequence[Holding]
+    saved: Versions
+    is_norm: bool
+    is_left_to_the_hooks: bool
+
+
+class _Hole:
+    """A tensor's place among a call's arguments."""
+
+
+class _Made(NamedTuple):
+    value: int
+    recipes: list[Recipe]
+
+
+class Run:
+    """The recipes of one run of a graph. Whatever differs from what was planned for is kept."""
+
+    def __init__(self, orders: Mapping[fx.Node, Order]) -> None:
+        self._orders = orders
+        self._made = weakref.WeakKeyDictionary[UntypedStorage, _Made]()
+
+    def call(
+        self, node: fx.Node, function: Callable[..., object], args: object, kwargs: object
+    ) -> object:
+        if (order := self._orders.get(node)) is None:
+            return function(*args, **kwargs)
+        operands = items_in((args, kwargs), Tensor) if order.products else []
+        inputs = self._inputs(order, operands)  # now, as the call may overwrite the first
+        version = version_of(operands[0]) if operands else 0
+        listener = state.listener = Listener(takes_offers=not order.is_left_to_the_hooks)
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            state.listener = None
+        is_in_place = bool(operands) and version_of(operands[0]) != version
+        taken = operands[is_in_place:]
+        for product, sources in zip(order.products, inputs, strict=False):
+            made = items_in(result, Tensor) if product.is_result else listener.tensors
+            if order.is_norm:
+                compute = _offered(listener.offer, operands, order.holdings)
+            else:
+                compute = _repetition(function, (args, kwargs), is_in_place, product)
+            others = taken if product.is_result else operands + items_in(result, Tensor)
+            for output in made[product.position :][:1] if compute else ():
+                if _is_all_its_own(output, others):
+                    self._add(product.value, output, compute, sources)
+        self._serve(listener, order.saved)
+        return result
+
+    def _use(self, tensor: Tensor, versions: Versions) -> Use | None:
+        made = self._made.get(tensor.untyped_storage())
+        if made is None or made.value not in versions:
+            return None
+        return made.recipes[versions[made.value]].use_for(tensor)
+
+    def _inputs(self, order: Order, operands: Sequence[Tensor]) -> list[list[list[Kept | Use]]]:
+        """For each recipe of each product. None at all if an operand cannot be had again."""
+        tensors = [memory for memory in map(plain, operands) if memory is not None]
+        if not order.products or len(tensors) != len(order.holdings):
+            return []
+        read = [
+            pair for pair in zip(tensors, order.holdings, strict=True) if pair[1] is not Holding.OWN
+        ]
+        kept = functools.cache(lambda index: _kept(*read[index]))
+        inputs = [
+            [
+                [
+                    (how.reads_memory and self._use(tensor, versions)) or kept(index)
+                    for index, (tensor, how) in enumerate(read)
+                ]
+                for versions in product.recipes
+            ]
+            for product in order.products
+        ]
+        return [] if any(None in sources for each in inputs for sources in each) else inputs
+
+    def _add(
+        self,
+        value: int,
+        output: Tensor,
+        compute: Callable[..., Tensor],
+        inputs: Sequence[Sequence[Kept | Use]],
+    ) -> None:
+        share = Share(output.nbytes)
+        recipes = [Recipe(output, compute, sources, None, share) for sources in inputs]
+        self._made[output.untyped_storage()] = _Made(value, recipes)
+
+    def _serve(self, listener: Listener, versions: Versions) -> None:
+        """What the call has saved."""
+        due: list[Recipe] = []
+        for packed, tensor in zip(listener.packed, listener.tensors, strict=True):
+            memory = plain(tensor) if versions else None
+            if memory is None or (use := self._use(memory, versions)) is None:
+                packed.source = source_for(tensor)
+                continue
+            packed.source, use.due = use, due
+            due.append(use.recipe)
+            use.recipe.share.join(state.tallies)
+
+
+def _kept(tensor: Tensor, how: Holding) -> Kept | Use | None:
+    if how is Holding.PLAIN:
+        return use_of(tensor) or KeptMemory(tensor, Holder.OTHER)
+    if how is Holding.COPY:
+        return Kept(copy_of(tensor))
+    return Checked(tensor) if how is Holding.CHECKED else None
+
+
+def _is_all_its_own(output: Tensor, others: Sequence[Tensor]) -> bool:
+    if plain(output) is not output or not is_whole(output):
+        return False
+    return all(tensor.untyped_storage() is not output.untyped_storage() for tensor in others)
+
+
+def _offered(
+    offer: Offer | None, operands: Sequence[Tensor], holdings: Sequence[Holding]
+) -> Callable[..., Tensor] | None:
+    images = [id(t) for t, how in zip(operands, holdings, strict=True) if how is not Holding.OWN]
+    return offer.compute if offer and images == list(map(id, offer.inputs)) else None
+
+
+def _repetition(
+    function: Callable[..., object], arguments: object, is_in_place: bool, product: Product
+) -> Callable[..., Tensor]:
+    """The call as a function of its tensors, which it does not hold.
+
+    It records a gradient as the first call did, or torch might take another kernel.
+    """
+    recorded = [tensor.requires_grad for tensor in items_in(arguments, Tensor)]
+    holes, modes = with_items(arguments, Tensor, itertools.repeat(_Hole())), Modes.now()
+
+    def compute(*tensors: Tensor) -> Tensor:
+        count, saved = itertools.count(), list[Tensor]()
+
+        def pack(tensor: Tensor) -> None:
+            if not product.is_result and next(count) == product.position:
+                saved.append(tensor.detach())
+
+        with modes.again(), saved_tensors_hooks(pack, _never_unpacked):
+            given = [t.detach().requires_grad_(r) for t, r in zip(tensors, recorded, strict=True)]
+            given[:is_in_place] = [tensor.clone() for tensor in given[:is_in_place]]
+            args, kwargs = with_items(holes, _Hole, given)
+            result = function(*args, **kwargs)
+        return saved.pop() if saved else items_in(result, Tensor)[product.position].detach()
+
+    return compute
+
+
+def _never_unpacked(_: None) -> Tensor:
+    raise AssertionError("a repeated call has no backward pass")
