@@ -35,7 +35,7 @@ from .facts import facts_of, facts_of_stock
 from .joining import describe
 from .probes import apart
 from .schedule import Schedule
-from .splits import split_calls
+from .splits import split_casts, split_dropouts
 from .visits import Observer, Program, Visit
 
 _UNUSUAL = "a graph is given a tensor that is sparse, nested or of a subclass"
@@ -68,8 +68,10 @@ class Planned:
     """Runs a rewritten graph as it is, or by a plan."""
 
     def __init__(self, module: fx.GraphModule, stock: fx.GraphModule | None = None) -> None:
+        split_casts(module.graph)  # which costs no time, unlike the next
+        module.recompile()
         self._plain = _compat.forward_of(module)
-        split_calls(graph := copy.deepcopy(module.graph))
+        split_dropouts(graph := copy.deepcopy(module.graph))
         split = fx.GraphModule(module, graph)
         self._program = Program(split, facts_of(split), object())
         self._stock = stock and Program(stock, facts_of_stock(stock), None)

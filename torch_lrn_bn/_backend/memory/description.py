@@ -69,8 +69,8 @@ class Description:
             for content in event.saved:
                 if turn.runs:
                     self._needs[content].add(self._end - number)
-                elif is_cautious:  # until the program lets go of that dead end
-                    content.last_use = max(content.last_use, self._loss - 1)
+                elif is_cautious:  # the program may hold on to that dead end
+                    content.last_use = self._end
         self._origins: dict[Content, _Origin] = {}
         self._holdings: dict[int, list[Holding]] = {}
         self._overwritten: set[Content] = set()

@@ -10,18 +10,20 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import saved_tensors_hooks
 from torch.autograd.profiler import record_function
 
 from ... import _compat
 from ..._generators import scratch_generators
 from ..._memory.calls import Modes, items_in, with_items
 from ..._memory.kept import is_whole, span_of
+from ..._ops.function import Context
 
 _Result = TypeVar("_Result")
 
@@ -124,17 +126,24 @@ def _filled(form: Form) -> Tensor:
     return tensor
 
 
-class _Computed(torch.autograd.Function):
+class _StandIn(torch.autograd.Function):
+    """Unlike a leaf it may be overwritten, and it notes its gradient as that arrives."""
+
     @staticmethod
-    def forward(ctx: object, anchor: Tensor, form: Form) -> Tensor:
+    def forward(ctx: Context, anchor: Tensor, form: Form, note: Callable[[Tensor], None]) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.rest = (note,)
         return _filled(form)
 
+    @staticmethod
+    def backward(ctx: Context, gradient: Tensor) -> tuple[None, None, None]:
+        ctx.rest[0](gradient)
+        return None, None, None
 
-def _stand_in(form: Form) -> Tensor:
-    if form.is_leaf:
-        return _filled(form).requires_grad_(form.requires_grad)
-    with torch.enable_grad():
-        return _Computed.apply(torch.empty(0, requires_grad=True), form)
+
+def _stand_in(form: Form, note: Callable[[Tensor], None]) -> Tensor:
+    with torch.set_grad_enabled(form.requires_grad):
+        return _StandIn.apply(torch.empty(0, requires_grad=True), form, note)
 
 
 class _Memories:
@@ -173,22 +182,20 @@ def _forward(call: Call, operands: list[Tensor]) -> tuple[Probe, list[Tensor]]:
 
 
 def _try(call: Call, incoming: tuple[Form | None, ...] | None) -> Probe:
-    operands = list(map(_stand_in, items_in(call.arguments, Form)))
-    edges = {n: get_gradient_edge(t) for n, t in enumerate(operands) if t.requires_grad}
+    forms, found = items_in(call.arguments, Form), dict[int, Tensor]()
+    operands = [_stand_in(form, partial(found.__setitem__, n)) for n, form in enumerate(forms)]
     probe, outputs = _forward(call, operands)
     if incoming is None:
         incoming = tuple(Form.of(y).gradient if y.requires_grad else None for y in outputs)
     given = [form and _filled(form) for form in incoming]
     pairs = [(y, dy) for y, dy in zip(outputs, given, strict=True) if dy is not None]
-    found: dict[int, Tensor | None] = {}
-    if pairs and edges:
-        ys, dys = zip(*pairs, strict=True)
+    if pairs:
         with record_function("backward"):
-            gradients = torch.autograd.grad(ys, list(edges.values()), dys, allow_unused=True)
-        found = dict(zip(edges, gradients, strict=True))
+            torch.autograd.backward(*zip(*pairs, strict=True))
     memories = _Memories(given)
     dxs = (found.get(number) for number in range(len(operands)))
     placed = [None if dx is None else memories.place(dx) for dx in dxs]
+    found.clear()
     return probe._replace(incoming=incoming, backward=Backward(placed, memories.sizes, 0))
 
 

@@ -171,7 +171,9 @@ class Forward:
                 event.outputs.append(results[-1].edge)
                 continue
             results.append(operands[placed.memory])
-            if placed.form != results[-1].edge.form:  # as by requires_grad_
+            if (
+                replace(results[-1].edge.form, is_leaf=placed.form.is_leaf) != placed.form
+            ):  # as by requires_grad_
                 results[-1].edge = Edge(placed.form, is_outside=True)
         for number, form in found.written.items():
             _overwrite(event, number, operands[number], form, now)

@@ -16,19 +16,26 @@ from ..values import tensor_of, value_of
 _RANKS = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}
 
 
-def split_calls(graph: fx.Graph) -> None:
-    for node in list(graph.nodes):
-        if not is_torchs(node) or effect_of(node) is Effect.UNKNOWN or tensor_of(node) is None:
-            continue
-        with graph.inserting_before(node):
-            if node.target is F.dropout or node.target in _RANKS:
-                _split_dropout(node)
-            elif name_of_call(node).startswith(("conv", "linear")) and node.args:
-                _split_cast(node)
+def _known_calls(graph: fx.Graph) -> list[fx.Node]:
+    known = (node for node in graph.nodes if is_torchs(node) and tensor_of(node) is not None)
+    return [node for node in known if effect_of(node) is not Effect.UNKNOWN]
+
+
+def split_dropouts(graph: fx.Graph) -> None:
+    for node in _known_calls(graph):
+        if node.target is F.dropout or node.target in _RANKS:
+            _split_dropout(node)
+
+
+def split_casts(graph: fx.Graph) -> None:
+    for node in _known_calls(graph):
+        if name_of_call(node).startswith(("conv", "linear")) and node.args:
+            _split_cast(node)
 
 
 def _add(beside: fx.Node, function: Callable[..., Tensor], *args: Any) -> fx.Node:
-    new = beside.graph.call_function(function, args)
+    with beside.graph.inserting_before(beside):
+        new = beside.graph.call_function(function, args)
     new.meta = beside.meta | {EFFECT: Effect.FRESH}
     return new
 
