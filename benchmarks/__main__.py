@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import itertools
 import os
 import sys
 from pathlib import Path
@@ -19,7 +18,7 @@ from .cpu.timing import interleave, interleave_finely
 
 HEADLINE = ["lrn", "bn-relu"]
 PHASES = "phases"
-OF_MODELS = ["models", "models-inductor", "models-inference", "memory"]
+OF_MODELS = ["models", "models-inductor", "models-inference", "memory", "budgets", "curves"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -29,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
         "suites",
         nargs="*",
         default=[*HEADLINE, PHASES],
-        help=f"any of {', '.join(known)} (the last four need `make bench-models`), or `layers`;"
+        help=f"any of {', '.join(known)} (the last six need `make bench-models`), or `layers`;"
         f" default: {' '.join(HEADLINE)} {PHASES}",
     )
     parser.add_argument("--rounds", type=int, default=7, help="bursts of each contender")
@@ -40,7 +39,7 @@ def parse_arguments() -> argparse.Namespace:
         default=sys.executable if importlib.util.find_spec("tensorflow") else None,
         help="a Python that has tensorflow-cpu; default: this one, if it does",
     )
-    parser.add_argument("--chart", type=Path, help="draw the default suites, or `memory`, to here")
+    parser.add_argument("--chart", type=Path, help="draw the default suites, or `curves`, to here")
     parser.add_argument("--models", nargs="+", metavar="NAME", help="only these architectures")
     layouts = ["NCHW", "channels_last"]
     parser.add_argument(
@@ -53,10 +52,10 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"unknown suite {unknown[0]}; choose from {', '.join(known)}")
     if (
         arguments.chart
-        and arguments.suites != ["memory"]
+        and arguments.suites != ["curves"]
         and not set(HEADLINE) <= set(arguments.suites)
     ):
-        parser.error(f"--chart needs the suites {' and '.join(HEADLINE)}, or memory")
+        parser.error(f"--chart needs the suites {' and '.join(HEADLINE)}, or curves")
     return arguments
 
 
@@ -82,20 +81,24 @@ def run_on_models(name: str, arguments: argparse.Namespace) -> None:
     from .cpu import chart, memory, models
 
     names, rounds = arguments.models, arguments.rounds
-    if name != "memory":
+    if name == "budgets":
+        memory.print_budgets(names or memory.MODELS)
+    elif name == "memory":
+        table = ((model, memory.rows_of(model, rounds)) for model in names or memory.MODELS)
+        models.print_table(memory.TITLE, table)
+    elif name == "curves":
+        curves = {}
+        for model in names or memory.DRAWN:
+            curves[model] = memory.curves_of(model, rounds, not arguments.no_compile)
+            models.print_table(memory.CURVES, [(model, curves[model])])
+        if arguments.chart:
+            chart.draw_memory(curves, describe_machine(), arguments.chart)
+    else:
         suite = models.SUITES[name]
         if arguments.no_compile:
             suite = suite._replace(routes=[r for r in suite.routes if r is not models.INDUCTOR])
         rows = models.rows(suite, names or models.MODELS, arguments.layouts, rounds)
-        models.print_table(suite.title, suite.routes, rows)
-        return
-    routes = memory.ROUTES[:-1] if arguments.no_compile else memory.ROUTES
-    shown, drawn = itertools.tee(
-        (model, memory.rows_of(model, routes, rounds)) for model in names or memory.MODELS
-    )
-    models.print_table(memory.TITLE, routes, shown)
-    if arguments.chart:
-        chart.draw_memory(dict(drawn), f"{memory.TITLE}. {describe_machine()}", arguments.chart)
+        models.print_table(suite.title, rows)
 
 
 def main() -> None:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_lrn_bn import ComparisonRow, _backend
-from torch_lrn_bn._compare import routes
-from torch_lrn_bn._compare.routes import Prepare, Route
+from torch_lrn_bn._compare.routes import AS_IT_IS, IsLate, Prepare, Route, compiled, converted
 from torch_lrn_bn._compare.steps import Task
 from torch_lrn_bn._compare.trial import Trial
 
@@ -18,41 +17,28 @@ from .architectures import loss_of
 Rows = dict[str, ComparisonRow]
 
 
-def _through(backend: Any, **options: bool) -> Prepare:
-    return lambda model, deadline: torch.compile(
-        model, backend=backend, dynamic=False, options=dict(options) or None
-    )
+def _through(backend: Any) -> Prepare:
+    return lambda model, _: torch.compile(model, backend=backend)
 
 
-def _by_hand_in_channels_last(route: Route) -> Route:
-    def prepare(model: Any, deadline: float) -> Callable[..., object]:
-        is_3d = any(parameter.dim() == 5 for parameter in model.parameters())
-        layout = torch.channels_last_3d if is_3d else torch.channels_last
-        call = route.prepare(model.to(memory_format=layout), deadline)
-        return lambda x: call(x.to(memory_format=layout))
+def inductor_within(budget: float) -> Route:
+    def prepare(model: nn.Module, is_late: IsLate) -> Callable[..., object]:
+        call = torch.compile(model)
 
-    return Route(f"{route.name}, channels last", prepare)
+        def within(x: Tensor) -> object:
+            with torch._functorch.config.patch(activation_memory_budget=budget):
+                return call(x)
 
+        return within
 
-def _on_half_the_memory(model: nn.Module, deadline: float) -> Callable[..., Any]:
-    compiled = torch.compile(model, dynamic=False)
-
-    def call(x: Tensor) -> Any:
-        with torch._functorch.config.patch(activation_memory_budget=0.5):
-            return compiled(x)
-
-    return call
+    return Route(f"Inductor, budget {budget}", prepare, compiles=True)
 
 
-STOCK, CONVERT, _, BACKEND, SAVING = routes.ROUTES
+STOCK, CONVERT, BACKEND = AS_IT_IS, converted("convert"), compiled("backend")
+SAVING = compiled("save_memory", save_memory=True)
 # As a function, since a checkout that was only built in place has no entry points.
-WITH_INDUCTOR = Route("backend with Inductor", _through(_backend.with_inductor))
-KEEPING_LAYOUT = Route(
-    "backend, contiguous", _through(_backend.without_codegen, channels_last=False)
-)
-BY_HAND = [KEEPING_LAYOUT, *map(_by_hand_in_channels_last, (BACKEND, STOCK))]
-INDUCTOR = Route("Inductor", _through("inductor"))
-BUDGETED = Route("Inductor, budget 0.5", _on_half_the_memory)
+WITH_INDUCTOR = Route("backend with Inductor", _through(_backend.with_inductor), compiles=True)
+INDUCTOR = Route("Inductor", _through("inductor"), compiles=True)
 
 
 def measure(

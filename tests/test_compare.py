@@ -3,7 +3,9 @@
 import copy
 import dataclasses
 import random
+import re
 import runpy
+import subprocess
 import sys
 
 import numpy as np
@@ -15,7 +17,8 @@ from torch import nn
 import torch_lrn_bn as tlb
 from torch_lrn_bn._compare.timing import speed_and_spread
 
-NAMES = ["stock", "convert", "convert + save_memory", "backend", "backend + save_memory"]
+NAMES = ["stock", "stock, channels last", "checkpointed", "convert", "convert + save_memory"]
+NAMES += ["backend", "backend + save_memory", "backend + budget"]
 
 
 @pytest.fixture(autouse=True)
@@ -41,13 +44,18 @@ def test_a_training_step(capsys):
     model, x = Network(nn.LocalResponseNorm(3)), images()
     result = tlb.compare(model, (x,))
     assert list(result.rows) == NAMES and not result.notes
-    assert [row.covered for row in result.rows.values()] == [0, 1, 1, 1, 1]
+    assert [row.covered for row in result.rows.values()] == [0] * 3 + [1] * 5
     assert all(0 < row.error < 1e-5 and row.first_call > 0 for row in result.rows.values())
     assert result.rows["stock"].speed == result.rows["stock"].peak == 1
     by_hand = peak_bytes(lambda: model(x).sum().backward())
     assert result.rows["stock"].peak_bytes == pytest.approx(by_hand, rel=0.05)
     assert result.rows["backend + save_memory"].peak < result.rows["backend"].peak < 1
-    assert str(result).startswith("torch_lrn_bn:") and "save_memory" in str(result).splitlines()[-1]
+    assert result.rows["backend + budget"].peak < result.rows["checkpointed"].peak < 1
+    *_, advice, code = str(result).splitlines()
+    assert str(result).startswith("torch_lrn_bn:") and '{"memory_budget": "least"}' in code
+    assert re.fullmatch(
+        r"For memory, at [\d.]+ times stock's speed and 0\.\d+ of its peak:", advice
+    )
     assert "backend: first call" in capsys.readouterr().err
 
 
@@ -95,7 +103,7 @@ def test_lists_keywords_and_objects(training):
     inputs = list(images())
     before = copy.deepcopy(inputs)
     result = tlb.compare(Detector().train(training), (inputs,), {"scale": 2.0}, progress=False)
-    assert list(result.rows) == [name for name in NAMES if training or "save" not in name]
+    assert list(result.rows) == (NAMES if training else [*NAMES[:2], "convert", "backend"])
     assert all(row.error < 1e-5 for row in result.rows.values()) and not result.notes
     torch.testing.assert_close(inputs, before)
 
@@ -124,7 +132,8 @@ def test_a_route_that_raises_and_a_model_that_refuses_float64(monkeypatch):
 def test_a_model_without_norms_and_a_budget_that_is_too_small():
     model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.ReLU())
     result = tlb.compare(model, (images(),))
-    assert result.fastest is result.leanest is None and "converted nothing" in str(result)
+    assert result.fastest is None and not str(result.leanest).startswith("convert")
+    assert re.search(r"^convert, convert \+ save_memory: .*converted nothing", str(result), re.M)
     rows = tlb.compare(model, (images(),), seconds=1e-3).rows
     assert rows["stock"].speed == 1 and "time budget" in rows["backend"].failure
 
@@ -149,6 +158,86 @@ def test_noise_is_no_gain():
     assert sum(made_up(convert=speeds).fastest is not None for speeds in draws) <= 16
 
 
+def test_what_a_user_would_do_anyway_can_win_but_a_wrong_row_cannot():
+    rows = made_up(
+        **{"stock, channels last": [1.3] * 9, "checkpointed": [0.7] * 9, "backend": [2] * 9}
+    ).rows
+    rows["stock, channels last"] = dataclasses.replace(rows["stock, channels last"], covered=0)
+    rows["checkpointed"] = dataclasses.replace(
+        rows["checkpointed"], covered=0, peak=0.5, peak_bytes=5
+    )
+    rows["backend"] = dataclasses.replace(rows["backend"], error=0.1, peak=0.2, peak_bytes=2)
+    result = tlb.Comparison(rows)
+    assert (result.fastest, result.leanest) == ("stock, channels last", "checkpointed")
+    assert "For memory, at 0.70 times stock's speed" in str(result) and "not use backend" in str(
+        result
+    )
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_training_says_which_step_and_changes_no_mode(training):
+    model = Network().train(not training)
+    result = tlb.compare(model, (images(),), training=training, memory_budget=0.9, blocks=nn.Conv2d)
+    assert ("A training step" in result.task, model.training) == (training, not training)
+    assert not any(row.failure for row in result.rows.values())
+    if training:
+        assert result.rows["checkpointed"].code.endswith("(model, [Conv2d])")
+        assert result.rows["backend + budget"].peak <= 0.9
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"training": "no"}, "must be a bool"),
+        ({"blocks": "Bottleneck"}, "classes of modules"),
+        ({"blocks": [nn.Linear]}, "no such module"),
+        ({"memory_budget": "lots"}, "6 GiB"),
+    ],
+)
+def test_a_bad_option_is_refused_at_once(options, error):
+    with pytest.raises((TypeError, ValueError), match=error):
+        tlb.compare(Network(), (images(),), **options)
+
+
+@pytest.mark.parametrize("samples", [1, 2, 8])
+def test_a_large_step_has_a_lean_reference(samples, monkeypatch):
+    monkeypatch.setattr("torch_lrn_bn._compare.trial._SMALL_PEAK", 0)
+    monkeypatch.setattr("torch_lrn_bn._compare.reference._MOST_COLUMNS", 0)
+    model, x = Network(nn.Conv2d(8, 8, 3, padding=1)), torch.randn(samples, 8, 32, 32)
+    labels = torch.randint(2, (samples, 32, 32))
+    result = tlb.compare(model, (x,), loss=lambda y: nn.functional.cross_entropy(y, labels))
+    wrong = [name for name, row in result.rows.items() if not 0 < row.error < 1e-5]
+    assert wrong in ([], ["stock, channels last"] * (samples == 1))  # torch's instance norm
+    note = (
+        f"the first {max(samples // 4, 1)} of the batch's {samples} samples, with the default loss"
+    )
+    assert [note in text for text in result.notes] == [True] * (samples > 1)
+
+
+UNDER_A_CAP = """
+import resource, torch, torch_lrn_bn
+from torch import nn
+block = lambda: [nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8), nn.SiLU()]
+model = nn.Sequential(*(layer for _ in range(10) for layer in block()), nn.Conv2d(8, 1, 1))
+torch_lrn_bn.compare(model, (torch.randn(2, 8, 8, 8),), seconds=5)  # loads all that it needs
+used = int(next(s for s in open("/proc/self/status") if s.startswith("VmData")).split()[1]) << 10
+resource.setrlimit(resource.RLIMIT_DATA, (used + (450 << 20),) * 2)
+torch_lrn_bn._compare.timing._MOST_ROUNDS = 1
+result = torch_lrn_bn.compare(model, (torch.randn(8, 8, 256, 256),), progress=False)
+stock, row = result.rows["stock"], result.rows[result.fastest]
+assert "out of memory" in stock.failure and stock.peak_bytes is None
+assert row.peak is row.speed is None and 0 < row.peak_bytes < 450 << 20 and row.error < 1e-4
+print(result)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_where_stock_does_not_fit_it_names_a_route_that_does():
+    done = subprocess.run([sys.executable, "-c", UNDER_A_CAP], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"The fastest route that fits is .* ms and .* MiB:\n    \S", done.stdout)
+
+
 def command(monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", ["torch_lrn_bn", *arguments])
     monkeypatch.setenv("KINETO_LOG_LEVEL", "6")
@@ -167,12 +256,36 @@ def test_the_command(monkeypatch, capsys):
     assert "Inference of Network on 2x8x9x9" in table and "failed" not in table
 
 
+def test_the_command_hands_arguments_to_the_constructor(monkeypatch):
+    calls = []
+    monkeypatch.setattr(
+        "torch_lrn_bn._compare.command.compare", lambda *a, **k: calls.append((a, k))
+    )
+    given = ["3", " 4", "kernel_size=3,1", "bias = FALSE", "padding=same", "--input", "2,3,9,9"]
+    command(
+        monkeypatch,
+        "compare",
+        "torch.nn:Conv2d",
+        *given,
+        "--blocks",
+        "conv2D",
+        "--memory-budget",
+        ".5",
+    )
+    (((model, _), options),) = calls
+    assert repr(model) == repr(nn.Conv2d(3, 4, (3, 1), bias=False, padding="same"))
+    assert (options["blocks"], options["memory_budget"]) == ([nn.Conv2d], 0.5)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("no_such_module:model --input 2,8", "cannot find"),
         ("torch.nn:Nothing --input 2,8", "cannot find"),
         ("torch.nn:Linear --input 2,8", "with no arguments"),
+        ("torch.nn:Linear 8 width=2 --input 2,8", "with 8, width=2: TypeError"),
+        ("torch.nn:Linear 8 2 --input 2,8 --blocks Stage", "classes are Linear"),
+        ("torch.nn:Linear 8 2 --input 2,8 --memory-budget 6G", "6 GiB"),
         ("builtins:dict --input 2,8", "no torch.nn.Module"),
         (f"{__name__}:Network --input 2,eight", "positive sizes"),
         (f"{__name__}:Network --input 2,3,9,9", "does not take --input 2,3,9,9"),

@@ -76,6 +76,14 @@ def test_training_in_less_memory():
     assert accuracy >= 90 and peak < 0.6 * stock_peak
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_training_under_a_cap():
+    arguments = ["--side", "96", "--cap", "950", "--steps", "3"]
+    output = run_example("train_under_a_cap.py", arguments=arguments).stdout
+    first, _, last = map(float, re.findall(r"loss ([\d.]+)", output))
+    assert "out of memory" in output and "allocate" in output and last < first
+
+
 def test_gradients_by_hand():
     result = run_example("gradients_by_hand.py")
     assert result.stdout.startswith("gradcheck: True\ngradgradcheck: True\nx_backprop by hand")

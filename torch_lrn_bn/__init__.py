@@ -6,6 +6,7 @@ in PyTorch models and default to NCHW.
 
 from . import _native, _stored, nn  # noqa: F401  (first, as it refuses a torch that is too old)
 from ._compare import Comparison, ComparisonRow, compare
+from ._compare.checkpointing import CheckpointedForward, checkpoint_blocks
 from ._convert import conversion_report, convert, revert
 from ._convert.synchronize import convert_sync_batchnorm
 from ._functional import (
@@ -33,6 +34,7 @@ from ._version import __version__ as __version__
 from .nn._handled import Handler, register_handler
 
 __all__ = [
+    "CheckpointedForward",
     "Comparison",
     "ComparisonRow",
     "ConversionReport",
@@ -49,6 +51,7 @@ __all__ = [
     "SaveMemoryHook",
     "SavedMemory",
     "backend_report",
+    "checkpoint_blocks",
     "compare",
     "conversion_report",
     "convert",

@@ -27,6 +27,7 @@ from torch.nn.modules import module as _module
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.overrides import has_torch_function
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -200,9 +201,10 @@ def disables_hooks(node: fx.Node) -> bool:
 
 
 def switches_a_mode(node: fx.Node) -> bool:
-    """Of its thread."""
-    name = getattr(node.target, "__name__", None)
-    return name in ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
+    """One that `Modes` holds."""
+    name, module = (getattr(node.target, key, None) for key in ("__name__", "__module__"))
+    is_of_attention = module == "torch.nn.attention"
+    return is_of_attention or name in ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 
 
 def frames_of_compiled_call() -> list[FrameType]:

@@ -12,8 +12,11 @@ import re
 import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
+
+from ._compat import TorchDispatchMode
 
 _DRAWS = re.compile(
     r"rand(n|int|perm|range|om|bytes)?(_like|_)?|getrandbits|(manual_)?seed|r?sample(_n)?|shuffle|choices?"
@@ -52,11 +55,8 @@ def _drops_real_values(frame: FrameType) -> bool:
     return is_dropout and isinstance(frame.f_locals.get("input"), torch.Tensor)
 
 
-@contextlib.contextmanager
-def scratch_generators() -> Iterator[None]:
-    with keeping_generators():
-        seed_generators((random.getrandbits(32) + next(_streams)) % 2**32)
-        yield
+def _spare_seed() -> int:
+    return hash((next(_streams), torch.initial_seed())) % 2**32
 
 
 class ScratchGenerators(contextlib.ExitStack):
@@ -66,4 +66,25 @@ class ScratchGenerators(contextlib.ExitStack):
         if self._is_active or not (_may_draw(frame.f_code) or _drops_real_values(frame)):
             return
         self._is_active = True
-        self.enter_context(scratch_generators())
+        self.enter_context(keeping_generators())
+        seed_generators((random.getrandbits(32) + next(_streams)) % 2**32)
+
+
+class ScratchTorchGenerators(TorchDispatchMode):
+    """From the first op within it that draws."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._states: dict[torch.Generator, torch.Tensor] = {}
+
+    def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in op.tags and not self._states:
+            for generator in torch.default_generator, *torch.cuda.default_generators:
+                self._states[generator] = generator.get_state()
+                generator.manual_seed(_spare_seed())
+        return op(*args, **(kwargs or {}))
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        for generator, state in self._states.items():
+            generator.set_state(state)

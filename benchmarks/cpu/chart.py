@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Mapping
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,13 @@ from .report import FLOOR, OPS, OURS, Times
 
 # The layout and dtype in which oneDNN, the strongest peer, does best.
 DRAWN = "float32 channels_last"
-_COLORS = ("#1f6fb2", "#b4bac1", "#e0903c")
+_CURVES = {
+    "budget": ("memory_budget", "o-", "#1f6fb2"),
+    "Inductor": ("Inductor's budget", "^-", "#e0903c"),
+    "checkpointed": ("checkpointing", "s", "#7a828c"),
+    "stock": ("stock", "x", "black"),
+}
+_PEAK = attrgetter("peak")
 
 
 def draw(tables: Mapping[str, Mapping[str, Times]], caption: str, path: Path) -> None:
@@ -38,23 +45,22 @@ def draw(tables: Mapping[str, Mapping[str, Times]], caption: str, path: Path) ->
 
 
 def draw_memory(models: Mapping[str, Mapping[str, Any]], caption: str, path: Path) -> None:
-    """From each model's `ComparisonRow`s, of which the first is stock's."""
-    figure = Figure(figsize=(10, 1.6 + 0.36 * len(models)), layout="constrained")
-    peaks, times = figure.subplots(1, 2, sharey=True)
-    routes = list(dict.fromkeys(name for rows in models.values() for name in list(rows)[1:]))
-    for order, (route, color) in enumerate(zip(routes, _COLORS, strict=False)):
-        drawn = [(at, rows[route]) for at, rows in enumerate(models.values()) if route in rows]
-        places = [at + 0.27 * (order - (len(routes) - 1) / 2) for at, _ in drawn]
-        peaks.barh(places, [row.peak for _, row in drawn], 0.27, color=color, label=route)
-        times.barh(places, [1 / row.speed for _, row in drawn], 0.27, color=color)
-        ranges = zip(*((1 / row.spread[1], 1 / row.spread[0]) for _, row in drawn), strict=True)
-        times.hlines(places, *ranges, color="black", linewidth=0.8)
-    peaks.set_yticks(range(len(models)), list(models))
-    peaks.invert_yaxis()
-    for axes, title in (peaks, "Peak memory"), (times, "Time of a step"):
-        axes.axvline(1, color="black", linewidth=0.8, linestyle=":")
-        axes.set_title(f"{title} / torch.nn's", loc="left", fontweight="bold")
+    """From each model's `ComparisonRow`s, whose names begin with their curve's."""
+    figure = Figure(figsize=(3.6 * len(models), 3.5), layout="constrained")
+    panels = figure.subplots(1, len(models), sharey=True, squeeze=False)[0]
+    for axes, (name, rows) in zip(panels, models.items(), strict=True):
+        for start, (label, style, color) in _CURVES.items():
+            drawn = sorted((row for n, row in rows.items() if n.startswith(start)), key=_PEAK)
+            peaks, times = list(map(_PEAK, drawn)), [1 / row.speed for row in drawn]
+            axes.plot(peaks, times, style, color=color, label=label if drawn else None)
+            slowest, fastest = ([1 / row.spread[end] for row in drawn] for end in (0, 1))
+            axes.vlines(peaks, fastest, slowest, color=color, linewidth=0.7)
+        axes.set(xlim=(0, 1.08), xlabel="peak memory / stock's")
+        axes.set_title(name.partition(" ")[2], loc="left", fontweight="bold")
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(frameon=False, loc="outside upper right", ncols=len(routes))
+    panels[0].set(ylim=(0, None), ylabel="time of a step / stock's")
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), frameon=False, loc="outside upper center", ncols=4
+    )
     figure.supxlabel(caption, fontsize="x-small", color="#555555")
-    figure.savefig(path, dpi=130)
+    figure.savefig(path, dpi=120)

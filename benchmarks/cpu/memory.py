@@ -1,14 +1,20 @@
-"""The ways to train in less memory: save_memory, checkpoints, and Inductor on a budget."""
+"""The ways to train in less memory: save_memory, a budget, checkpoints, and Inductor's budget."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
-from torch import nn
-from torch.utils.checkpoint import checkpoint
+import torch
 
-from ..whole_models import BUDGETED, SAVING, Route, Rows, measure
+from torch_lrn_bn import backend_report
+from torch_lrn_bn._compare.accuracy import error_of
+from torch_lrn_bn._compare.profiling import profile_of
+from torch_lrn_bn._compare.routes import Route, checkpointed, compiled
+from torch_lrn_bn._compare.steps import Step, Task
+from torch_lrn_bn._compare.values import copied_model
+
+from ..architectures import HUNGRY, loss_of
+from ..whole_models import BACKEND, SAVING, STOCK, Rows, inductor_within, measure
 from .models import model_and_input
+from .report import print_row
 
 TITLE = "A training step in less memory"
 MODELS = [
@@ -24,31 +30,66 @@ MODELS = [
     "monai DynUNet",
     "monai SegResNet",
     "diffusers AutoencoderKL",
+    *HUNGRY,
 ]
-_BLOCKS = {
-    *("InvertedResidual", "MBConv", "_DenseLayer", "Bottleneck", "BasicBlock", "C3k2", "SPPF"),
-    *("C2PSA", "TwoConv", "UnetDecoderBlock", "Convolution", "UnetBasicBlock", "ResBlock"),
-    "ResnetBlock2D",
-}
+CURVES = "Peak memory against time"
+DRAWN = ["torchvision resnet50", "torchvision mobilenet_v2", "monai SegResNet"]
+CHECKPOINTED = checkpointed()
 
 
-def _checkpointed(module: nn.Module, deadline: float) -> Callable[..., Any]:
-    """With a checkpoint around each outermost block."""
+class _Subject:
+    def __init__(self, name: str) -> None:
+        self.model, self.x = model_and_input(name)
+        self._task = Task.of(self.model, (self.x,), {}, loss_of)
 
-    def call(forward: Any, x: Any, *more: Any, **named: Any) -> Any:
-        x = list(x) if isinstance(x, list) else x  # DenseNet goes on appending to it
-        return checkpoint(forward, x, *more, use_reentrant=False, **named)
+    def step(self, route: Route) -> Step:
+        """After its first run."""
+        torch.compiler.reset()
+        model = copied_model(self.model)
+        step = Step(self._task, model, route.prepare(model, lambda: False))
+        step.once()
+        return step
 
-    if type(module).__name__ in _BLOCKS:
-        module.forward = partial(call, module.forward)
-    else:
-        for child in module.children():
-            _checkpointed(child, deadline)
-    return module
+    def peak(self, route: Route) -> int:
+        return profile_of(self.step(route)).peak
+
+    def least(self) -> int:
+        """The smallest budget that is accepted."""
+        self.step(_within("least"))
+        return backend_report(clear=True).plans[-1].peak
 
 
-ROUTES = [SAVING, Route("checkpoint", _checkpointed), BUDGETED]
+def _within(budget: object, name: str = "") -> Route:
+    return compiled(name or f"budget {budget}", memory_budget=budget)
 
 
-def rows_of(name: str, routes: Sequence[Route], rounds: int) -> Rows:
-    return measure(*model_and_input(name), routes, rounds)
+def rows_of(name: str, rounds: int) -> Rows:
+    subject = _Subject(name)
+    matched = _within(subject.peak(CHECKPOINTED), "a budget of checkpointing's peak")
+    routes = [SAVING, CHECKPOINTED, matched, _within("least")]
+    return measure(subject.model, subject.x, routes, rounds)
+
+
+def curves_of(name: str, rounds: int, with_inductor: bool) -> Rows:
+    subject = _Subject(name)
+    least = subject.least() / subject.peak(STOCK)
+    shares = [share for share in (1.0, 0.7, 0.5, 0.4, 0.33, 0.27) if share > least + 0.02]
+    routes = [*map(_within, [*shares, "least"]), CHECKPOINTED]
+    routes += map(inductor_within, (1.0, 0.5, 0.2) if with_inductor else ())
+    return measure(subject.model, subject.x, routes, rounds)
+
+
+def print_budgets(names: Sequence[str]) -> None:
+    """Five budgets, from the least to stock's peak. No figure here is a time."""
+    print("\n### The measured peak as a share of the budget; * is below save_memory's peak\n")
+    print_row("", "least, as a share of stock's peak", *"12345", "same bits")
+    print_row("---", *["---:"] * 7)
+    for name in names:
+        subject = _Subject(name)
+        least, stock, saving = subject.least(), subject.peak(STOCK), subject.peak(SAVING)
+        expected, cells, is_same = subject.step(BACKEND).results(), [], True
+        for budget in (round(least * (stock / least) ** (n / 4)) for n in range(5)):
+            step = subject.step(_within(budget))
+            is_same &= error_of(step.results(), expected) == 0
+            cells.append(f"{profile_of(step).peak / budget:.3f}" + "*" * (budget < saving))
+        print_row(name, f"{least / stock:.3f}", *cells, "yes" if is_same else "no")

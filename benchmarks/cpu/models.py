@@ -2,14 +2,15 @@
 
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
+
+from torch_lrn_bn._compare.routes import compiled, in_channels_last
 
 from ..architectures import ARCHITECTURES, HUNGRY, SHAPES
 from ..whole_models import (
     BACKEND,
-    BY_HAND,
     CONVERT,
     INDUCTOR,
     STOCK,
@@ -35,17 +36,21 @@ MODELS = [
 ]
 
 
+CONTIGUOUS = compiled("backend, contiguous", channels_last=False)
+
+
 class Suite(NamedTuple):
     title: str
     routes: Sequence[Route]
+    by_hand: Sequence[Route] = ()  # these run on a model that has been converted to channels last
     trains: bool = True
 
 
 SUITES = {
-    "models": Suite("A training step", [BACKEND, CONVERT, *BY_HAND, INDUCTOR]),
+    "models": Suite("A training step", [BACKEND, CONVERT, CONTIGUOUS, INDUCTOR], [BACKEND, STOCK]),
     "models-inductor": Suite("A training step with Inductor", [WITH_INDUCTOR, INDUCTOR]),
     "models-inference": Suite(
-        "Inference, batch 1", [BACKEND, CONVERT, *BY_HAND, INDUCTOR], trains=False
+        "Inference, batch 1", [BACKEND, CONVERT, CONTIGUOUS, INDUCTOR], [BACKEND, STOCK], False
     ),
 }
 
@@ -66,18 +71,17 @@ def rows(
         for name in names:
             model, x = model_and_input(name, LAYOUTS[layout])
             x = x if suite.trains else x[:1].clone()
-            yield f"{name} {layout}", measure(model.train(suite.trains), x, suite.routes, rounds)
+            routes = [*suite.routes, *(in_channels_last(route, model) for route in suite.by_hand)]
+            yield f"{name} {layout}", measure(model.train(suite.trains), x, routes, rounds)
 
 
-def print_table(title: str, routes: Sequence[Route], table: Iterable[tuple[str, Rows]]) -> None:
+def print_table(title: str, table: Iterable[tuple[str, Rows]]) -> None:
     print(f"\n### {title}: speed (its range), and peak as a share of stock's\n")
-    print_row("", "stock, ms", "stock, MiB", *(route.name for route in routes))
-    print_row("---", *["---:"] * (2 + len(routes)))
-    for label, measured in table:
-        stock: Any = measured[STOCK.name]
+    for number, (label, measured) in enumerate(table):
+        stock, *others = cast(list[Any], measured.values())
+        if number == 0:
+            print_row("", "stock, ms", "stock, MiB", *list(measured)[1:])
+            print_row("---", *["---:"] * (2 + len(others)))
         cells = [f"{1e3 * statistics.median(stock.times):.0f}", f"{stock.peak_bytes / 2**20:.0f}"]
-        for route in routes:
-            row: Any = measured.get(route.name)
-            shown = "{0.speed:.2f} ({0.spread[0]:.2f}-{0.spread[1]:.2f}), {0.peak:.3f}"
-            cells.append(shown.format(row) if row else "")
-        print_row(label, *cells)
+        shown = "{0.speed:.2f} ({0.spread[0]:.2f}-{0.spread[1]:.2f}), {0.peak:.3f}"
+        print_row(label, *cells, *map(shown.format, others))

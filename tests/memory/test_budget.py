@@ -1,7 +1,9 @@
 """memory_budget: it holds, wastes little, and changes no bit."""
 
+import contextlib
 import copy
 import gc
+import random
 import re
 import weakref
 from functools import partial
@@ -11,11 +13,12 @@ import torch
 import torch.nn.functional as F
 from peaks import peak_bytes
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import torch_lrn_bn as tlb
 from torch_lrn_bn._backend.memory import planner
-from torch_lrn_bn._backend.memory.budget import Budget, parse_budget
+from torch_lrn_bn._memory.budget import Budget, parse_budget
 
 pytestmark = pytest.mark.filterwarnings("ignore:the torch_lrn_bn backend", "error:memory_budget")
 WIDTH, SHAPE, MIB = 16, (4, 16, 32, 32), 2**20
@@ -365,3 +368,126 @@ def test_it_says_where_it_cannot_hold():
         pytest.warns(UserWarning, match="does not hold.*hooks"),
     ):
         call(torch.randn(SHAPE))
+
+
+def gradients_without_and_with(options, function, backward=None, forward=contextlib.nullcontext):
+    results = []
+    for each in {}, options:
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model, x = Network(lambda: Call(function, conv(), conv()), 3), torch.randn(SHAPE)
+        with forward():
+            y = torch.compile(model, backend="torch_lrn_bn", options=each)(x)
+        backward = backward or (lambda y, w: torch.autograd.grad(y.square().sum(), w))
+        results.append(backward(y, model[0].parts[0].weight))
+    return results
+
+
+def gate_in_place(parts, x):
+    mask = ((h := parts[0](x).tanh()) > 0).float()
+    mask *= h
+    return mask + torch.full((), 0.3) * h
+
+
+@torch.library.custom_op("budget_tests::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+twice.register_fake(torch.empty_like)
+twice.register_autograd(lambda ctx, gradient: 2 * gradient)
+
+
+def write_after_an_unknown_op(parts, x):
+    other, doubled = ((h := parts[0](x)) + 1).sin().sin(), twice(h)
+    h += other
+    return h + doubled
+
+
+def moving_teacher(parts, x):
+    with torch.no_grad():
+        target = parts[1](x)
+        parts[1].weight.mul_(0.9)
+    return (parts[0](x).sin() * target).sin()
+
+
+either = pytest.mark.parametrize(
+    "options", [{"memory_budget": "least"}, {"save_memory": True}], ids=str
+)
+
+
+@either
+@pytest.mark.parametrize("function", [gate_in_place, write_after_an_unknown_op, moving_teacher])
+@pytest.mark.filterwarnings("ignore:save_memory")
+def test_writes_within_the_graph(options, function):
+    torch.testing.assert_close(*gradients_without_and_with(options, function), rtol=0, atol=0)
+
+
+def batched(y, weight):
+    return torch.vmap(lambda v: torch.autograd.grad(y, weight, v)[0])(torch.ones(2, *y.shape))
+
+
+def in_inference_mode(y, weight):
+    loss = y.square().sum()
+    with torch.inference_mode():
+        return torch.autograd.grad(loss, weight)
+
+
+@either
+@pytest.mark.parametrize("backward", [batched, in_inference_mode])
+@pytest.mark.filterwarnings("ignore")
+def test_backward_in_another_mode(options, backward):
+    results = gradients_without_and_with(options, gate_in_place, backward)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@contextlib.contextmanager
+def default_float64():
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("forward", [partial(torch.backends.mkldnn.flags, False), default_float64])
+@pytest.mark.filterwarnings("ignore")
+def test_a_setting_that_covers_only_the_forward_pass(forward):
+    def function(parts, x):
+        return (parts(x).sin() * torch.full((WIDTH, 32, 32), 0.3)).sin().float()
+
+    results = gradients_without_and_with({"memory_budget": "least"}, function, None, forward)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_it_counts_the_attention_kernel_that_is_chosen(is_inside):
+    def slow_attention(parts, x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return attention(parts, x)
+
+    model = Network(lambda: Call(slow_attention if is_inside else attention, conv()), 2)
+    step(compiled(model, "least"), x := torch.randn(SHAPE))
+    with contextlib.nullcontext() if is_inside else sdpa_kernel(SDPBackend.MATH):
+        assert measure(model, compiled(model, "least"), x)[0] <= plan().peak
+
+
+def test_it_counts_an_output_argument_that_grows():
+    def function(parts, x):
+        grown = torch.cat([x.detach()] * 4, 1, out=torch.empty(0))
+        return (parts(x)[:, None] * grown.view(4, 4, *SHAPE[1:])).sum(1)
+
+    model = Network(lambda: Call(function, conv()), 3)
+    assert measure(model, compiled(model, "least"), torch.randn(SHAPE))[0] <= plan().peak
+
+
+def test_it_warns_of_sizes_that_depend_on_values():
+    call = compiled(lambda x, n: x.repeat_interleave(n).sin().sum(), "least", fullgraph=True)
+    with pytest.warns(UserWarning, match="memory_budget has to guess"):
+        call(torch.randn(4, requires_grad=True), torch.tensor([1, 2, 3, 4]))
+
+
+def test_planning_leaves_the_generators_to_other_threads(monkeypatch):
+    model, seeds = Network(lambda: Call(lambda parts, x: parts(x).sinh(), conv()), 2), []
+    monkeypatch.setattr("torch_lrn_bn._generators._spare_seed", lambda: seeds.append(0) or 0)
+    monkeypatch.setattr(random, "seed", seeds.append)
+    compiled(model, "least")(torch.zeros(3, WIDTH, 13, 15))
+    assert not seeds

@@ -48,7 +48,7 @@ def test_covered_agrees_with_the_profiler(build):
     model, args, kwargs = build()
     comparison = torch_lrn_bn.compare(model, args, kwargs, seconds=600)
     print(f"\n{comparison}")
-    assert [row.failure for row in comparison.rows.values()] == [None] * 5
+    assert [row.failure for row in comparison.rows.values()] == [None] * 8
     total = elements_in_torchs_norms(model, args, kwargs)
     for route in "backend", "convert":
         is_compiled = route == "backend"

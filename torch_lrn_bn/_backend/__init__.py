@@ -13,6 +13,7 @@ from torch import fx
 from .. import _compat
 from .._graph.backend_report import Finding, is_whole_model, record
 from .._graph.report import RegionReport
+from .._memory.budget import Budget, parse_budget
 from .._memory.tally import Notice
 from .._ops.dispatch import ops
 from .accesses import Accesses
@@ -20,7 +21,6 @@ from .checkpoints import checkpoints_in, eager_checkpoint
 from .fuse import Fuser
 from .layout import choose_layouts
 from .memory import Planned, always_saving, take_out_marks
-from .memory.budget import Budget, parse_budget
 from .overlap import Graph
 from .recognise import recognise
 

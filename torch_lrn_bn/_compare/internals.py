@@ -4,13 +4,11 @@ import contextlib
 import gc
 import pkgutil
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-
-__all__ = ["TorchDispatchMode", "allocations", "compiling_apart"]
 
 
 def allocations(profile: Any, device: torch.device) -> list[tuple[int, int]]:
@@ -35,12 +33,18 @@ def _may_be_compiled(function: FunctionType) -> bool:
     return function.__module__ != torch.nn.Module.__module__
 
 
+def static_shapes() -> AbstractContextManager[None]:
+    """A new shape then leaves the code for the last one in use."""
+    return torch._dynamo.config.patch(automatic_dynamic_shapes=False)
+
+
 @contextlib.contextmanager
-def compiling_apart() -> Iterator[None]:
+def compiling_apart(versions: int) -> Iterator[None]:
     """What Dynamo compiles in here is forgotten, and what it had compiled before is untouched.
 
     It keeps compiled code, its count of recompilations and its giving up on a function's code
     object. So functions that it knows get a copy of theirs, and those of the others are wiped.
+    Its limits on recompiling are multiplied by the number of versions that share them.
     """
     shapes: Any = pkgutil.resolve_name("torch._dynamo.pgo")  # which sizes it has seen change
     wipe: Callable[[CodeType], None] = pkgutil.resolve_name(
@@ -56,8 +60,11 @@ def compiling_apart() -> Iterator[None]:
     for function, code in swapped.items():
         function.__code__ = code.replace()
     shapes._CODE_STATE = None
+    config = torch._dynamo.config
+    limits = ("recompile_limit", "accumulated_recompile_limit")
     try:
-        yield
+        with config.patch({name: versions * getattr(config, name) for name in limits}):
+            yield
     finally:
         for key, code in _compiled_codes().items():
             if key not in known:

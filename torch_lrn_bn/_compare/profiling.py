@@ -36,8 +36,6 @@ def _peak(changes: Sequence[tuple[int, int]]) -> int:
 
 
 def profile_of(step: Step) -> Profile:
-    step.seconds()  # a model that changes itself in its first call is compiled again in its second
-    step.finish()
     step.prepare()
     try:
         with torch.autograd.profiler.profile(profile_memory=True, record_shapes=True) as profile:

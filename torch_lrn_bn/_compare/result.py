@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .routes import STOCK
-from .timing import FEWEST_ROUNDS
+from .routes import CONVERT, STOCK
+from .timing import FEWEST_ROUNDS, speed_and_spread
 
 _LEAST_SPEED = 1.02
 _MOST_PEAK = 0.95
@@ -15,7 +15,7 @@ _NEGLIGIBLE_ERROR = 0.02  # that of 16 bits, where errors are against stock
 
 @dataclass(frozen=True)
 class ComparisonRow:
-    """One route. Where it has a `failure`, its numbers are None.
+    """One route. With a `failure` its numbers are None, and with stock's so are all ratios.
 
     Attributes:
         speed: Times as fast as stock: the median over rounds in which the routes take turns.
@@ -43,22 +43,55 @@ class ComparisonRow:
 
     @property
     def is_faster(self) -> bool:
-        """Than stock, by more than the noise, and through this package's kernels."""
+        """Than stock, by more than the noise."""
         if self.spread is None or self.speed is None or len(self.times) < FEWEST_ROUNDS:
             return False
-        return bool(self.covered) and self.spread[0] > 1 and self.speed >= _LEAST_SPEED
+        return self.spread[0] > 1 and self.speed >= _LEAST_SPEED
 
     @property
     def is_leaner(self) -> bool:
         return self.peak is not None and self.peak <= _MOST_PEAK
 
+    def _amounts(self) -> tuple[str, str]:
+        milliseconds = 1000 * statistics.median(self.times)
+        return f"{milliseconds:.4g} ms", f"{(self.peak_bytes or 0) / 2**20:.4g} MiB"
+
     def _cells(self) -> list[str]:
-        if self.spread is None:
+        if not self.times:
             return [f"failed: {self.failure}"]
-        spread = "({:.2f} to {:.2f})".format(*self.spread) if self.spread != (1, 1) else ""
-        speed, peak, first = f"{self.speed:.2f}", f"{self.peak:.2f}", f"{self.first_call:.1f} s"
+        if self.spread is None:
+            cells = [*self._amounts()]
+        else:
+            spread = "({:.2f} to {:.2f})".format(*self.spread) if self.spread != (1, 1) else ""
+            cells = [f"{self.speed:.2f}", spread, f"{self.peak:.2f}"]
         error = "" if self.error is None else f"{self.error:.1e}"
-        return [speed, spread, peak, first, f"{self.covered:.0%}", error]
+        return [*cells, f"{self.first_call:.1f} s", f"{self.covered:.0%}", error]
+
+    def _advice(self, aim: str) -> list[str]:
+        figures = "{} and {}".format(*self._amounts())
+        if self.speed is not None:
+            figures = f"{self.speed:.2f} times stock's speed and {self.peak:.2f} of its peak"
+        return [f"{aim}, at {figures}:", f"    {self.code}"]
+
+
+def _first_of_the_fastest(rows: Mapping[str, ComparisonRow]) -> str | None:
+    """The first that is as fast as any, within the noise."""
+    base = next((row.times for row in rows.values()), ())
+    speeds = {
+        name: (row.speed, row.spread)
+        if row.speed and row.spread
+        else speed_and_spread(base, row.times)
+        for name, row in rows.items()
+    }
+    sure = max((least for _, (least, _) in speeds.values()), default=0)
+    return next((name for name, (speed, _) in speeds.items() if speed >= sure), None)
+
+
+def _leanest_of(rows: Mapping[str, ComparisonRow]) -> str | None:
+    """The fastest of those that take about the least memory."""
+    least = min((row.peak_bytes or 0 for row in rows.values()), default=0)
+    near = {name: row for name, row in rows.items() if (row.peak_bytes or 0) <= 1.04 * least}
+    return _first_of_the_fastest(near)
 
 
 @dataclass(frozen=True)
@@ -70,64 +103,73 @@ class Comparison:
     task: str = ""
     notes: tuple[str, ...] = ()
 
+    @property
+    def _stock_fits(self) -> bool:
+        return self.rows[STOCK].failure is None
+
     def _is_accurate(self, row: ComparisonRow) -> bool:
-        stocks = self.rows[STOCK].error
+        """Without stock, by the measure of the most accurate route."""
+        errors = [each.error for each in self.rows.values() if each.error is not None]
+        stocks = self.rows[STOCK].error if self._stock_fits else min(errors, default=0)
         most = max(_MOST_ERROR * stocks, 1e-5) if stocks else _NEGLIGIBLE_ERROR
         return row.error is None or row.error <= most
 
     @property
     def _usable(self) -> dict[str, ComparisonRow]:
-        return {name: row for name, row in self.rows.items() if row.code and self._is_accurate(row)}
+        return {
+            name: row
+            for name, row in self.rows.items()
+            if row.code and row.times and self._is_accurate(row)
+            if row.covered or not name.startswith(CONVERT)  # or it is stock by another name
+        }
 
     @property
     def fastest(self) -> str | None:
         """The first route that is as fast as any, within the noise; None if none beats stock."""
-        gains = {name: row for name, row in self._usable.items() if row.is_faster}
-        sure = max((row.spread[0] for row in gains.values() if row.spread), default=0)
-        return next((name for name, row in gains.items() if row.speed and row.speed >= sure), None)
+        rows = self._usable.items()
+        return _first_of_the_fastest({n: r for n, r in rows if r.is_faster or not self._stock_fits})
 
     @property
     def leanest(self) -> str | None:
-        """The first route that takes about the least memory; None if none takes 5% less."""
-        peaks = {name: row.peak or 0 for name, row in self._usable.items() if row.is_leaner}
-        return next(
-            (name for name, peak in peaks.items() if peak <= min(peaks.values()) + 0.02), None
-        )
+        """The route that takes the least memory; None if none takes 5% less than stock."""
+        rows = self._usable.items()
+        return _leanest_of({n: r for n, r in rows if r.is_leaner or not self._stock_fits})
 
     def _advice(self) -> list[str]:
-        lines = []
-        has_rounds = len(self.rows[STOCK].times) >= FEWEST_ROUNDS
-        if self.fastest:
-            lines += ["For speed:", f"    {self.rows[self.fastest].code}"]
-        elif not has_rounds:
+        lines, fastest, leanest = [], self.fastest, self.leanest
+        if fastest:
+            aim = "For speed" if self._stock_fits else f"The fastest route that fits is {fastest}"
+            lines += self.rows[fastest]._advice(aim)
+        elif not self._stock_fits:
+            lines += ["No route fits either. Try a smaller input."]
+        elif len(self.rows[STOCK].times) < FEWEST_ROUNDS:
             lines += ["Too few rounds to tell speed from noise: give it more seconds."]
-        elif self.leanest:
-            lines += ["No route is faster than stock by more than the noise."]
-        if self.leanest:
-            lines += ["For memory:", f"    {self.rows[self.leanest].code}"]
+        elif leanest:
+            lines += ["For speed, keep the stock model: no route is faster by more than the noise."]
+        free = _leanest_of({n: r for n, r in self._usable.items() if r.is_leaner and r.is_faster})
+        if free not in (None, fastest, leanest):
+            lines += self.rows[str(free)]._advice("For both")
+        if leanest:
+            lines += self.rows[leanest]._advice("For memory")
         wrong = [name for name, row in self.rows.items() if not self._is_accurate(row)]
         doubts = [f"Do not use {name}: its error is far above stock's." for name in wrong]
-        return (lines or ["None of the routes helps this model here."]) + doubts
+        return (
+            lines or ["Keep the stock model. None of the routes helps this model here."]
+        ) + doubts
 
     def __str__(self) -> str:
-        stock, width = self.rows[STOCK], max(map(len, self.rows))
-        header = ["speed", "(spread)", "peak", "first call", "covered", "error"]
-        table = []
-        for name, cells in [
-            ("", header),
-            *((name, row._cells()) for name, row in self.rows.items()),
-        ]:
-            padded = (
-                f"{cell:>{size}}" for cell, size in zip(cells, (5, 14, 4, 10, 7, 7), strict=False)
-            )
-            table.append("  ".join([f"{name:{width}}", *padded]))
-        milliseconds, mebibytes = (
-            1000 * statistics.median(stock.times),
-            (stock.peak_bytes or 0) / 2**20,
-        )
-        base = (
-            f"Stock takes {milliseconds:.4g} ms and {mebibytes:.4g} MiB; {len(stock.times)} rounds."
-        )
-        return "\n".join(
-            [self.machine, "", self.task, base, "", *table, "", *self.notes, *self._advice()]
-        )
+        rounds = max(len(row.times) for row in self.rows.values())
+        if self._stock_fits:
+            base = "Stock takes {} and {}".format(*self.rows[STOCK]._amounts())
+            header = {"speed": 5, "(spread)": 14, "peak": 4}
+        else:
+            base, header = "Stock does not fit", {"time": 9, "peak": 10}
+        header |= {"first call": 10, "covered": 7, "error": 7}
+        rows = {"": list(header)} | {name: row._cells() for name, row in self.rows.items()}
+        width = max(map(len, rows))
+        table = [
+            "  ".join([name.ljust(width), *map(str.rjust, cells, header.values())])
+            for name, cells in rows.items()
+        ]
+        head = [self.machine, "", self.task, f"{base}; {rounds} rounds.", ""]
+        return "\n".join([*head, *table, "", *self.notes, *self._advice()])

@@ -1,22 +1,23 @@
-"""The ways to put a model on this package's kernels."""
+"""The ways to put a model on this package's kernels, and what a user would try without it."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from .. import _compat
 from .._convert import convert, revert
 from .._graph.kinds import DROP_INS
 from ..nn import LRN
 from ..nn._fused import FusedLayer
+from .checkpointing import checkpoint_blocks, remove_checkpoints
 from .values import copied_model
 
-# Takes a copy of the model and the time after which it should give up, and returns what to call.
-Prepare = Callable[[nn.Module, float], Callable[..., object]]
-STOCK = "stock"
+IsLate = Callable[[], bool]  # to compile any more
+# Takes a copy of the model, and returns what to call.
+Prepare = Callable[[nn.Module, IsLate], Callable[..., object]]
+STOCK, CONVERT = "stock", "convert"
 
 
 @dataclass(frozen=True)
@@ -24,43 +25,73 @@ class Route:
     name: str
     prepare: Prepare
     code: str = ""
-    saves_memory: bool = False
+    compiles: bool = False
 
 
-def _converted(saves_memory: bool) -> Prepare:
-    return lambda model, deadline: convert(model, save_memory=saves_memory)
+def in_channels_last(route: Route, model: nn.Module) -> Route:
+    """The route, after the model and its inputs have been converted by hand."""
+    is_3d = any(parameter.dim() == 5 for parameter in model.parameters())
+    rank, layout = (5, torch.channels_last_3d) if is_3d else (4, torch.channels_last)
+
+    def laid_out(x: object) -> object:
+        is_image = isinstance(x, Tensor) and x.dim() == rank
+        return x.to(memory_format=layout) if is_image else x  # type: ignore[attr-defined]
+
+    def prepare(model: nn.Module, is_late: IsLate) -> Callable[..., object]:
+        call = route.prepare(model.to(memory_format=layout), is_late)  # type: ignore[call-overload]
+        return lambda *args, **kwargs: call(
+            *map(laid_out, args), **{name: laid_out(x) for name, x in kwargs.items()}
+        )
+
+    code = f"model = model.to(memory_format={layout})  # and the images likewise"
+    return Route(f"{route.name}, channels last", prepare, code, route.compiles)
 
 
-def _compiled(**options: object) -> Prepare:
-    def prepare(model: nn.Module, deadline: float) -> Callable[..., object]:
+def checkpointed(blocks: Sequence[type] | None = None) -> Route:
+    names = "" if blocks is None else f", [{', '.join(cls.__name__ for cls in blocks)}]"
+    code = f"torch_lrn_bn.checkpoint_blocks(model{names})"
+    return Route("checkpointed", lambda model, _: checkpoint_blocks(model, blocks), code)
+
+
+def converted(name: str, save_memory: bool = False) -> Route:
+    code = f"torch_lrn_bn.convert(model{', save_memory=True' * save_memory})"
+    return Route(name, lambda model, _: convert(model, save_memory=save_memory), code)
+
+
+def compiled(name: str, **options: object) -> Route:
+    def prepare(model: nn.Module, is_late: IsLate) -> Callable[..., object]:
         from .._backend import without_codegen  # which loads Dynamo
 
         def backend(module: fx.GraphModule, inputs: list[object]) -> Callable[..., object]:
-            if time.perf_counter() > deadline:
+            if is_late():
                 raise TimeoutError("compiling outlasts the time budget")
             return without_codegen(module, inputs, options=options)
 
         return torch.compile(model, backend=backend)
 
-    return prepare
+    given = f", options={options}".replace("'", '"') if options else ""
+    return Route(
+        name, prepare, f'model = torch.compile(model, backend="torch_lrn_bn"{given})', True
+    )
 
 
-_CONVERT, _COMPILE = (
-    "torch_lrn_bn.convert(model",
-    'model = torch.compile(model, backend="torch_lrn_bn"',
-)
-ROUTES = (
-    Route(STOCK, lambda model, deadline: model),
-    Route("convert", _converted(False), _CONVERT + ")"),
-    Route("convert + save_memory", _converted(True), _CONVERT + ", save_memory=True)", True),
-    Route("backend", _compiled(), _COMPILE + ")"),
-    Route(
-        "backend + save_memory",
-        _compiled(save_memory=True),
-        _COMPILE + ', options={"save_memory": True})',
-        True,
-    ),
-)
+AS_IT_IS = Route(STOCK, lambda model, _: model)
+
+
+def routes_for(
+    model: nn.Module, trains: bool, blocks: Sequence[type] | None, memory_budget: object
+) -> list[Route]:
+    """Those that ask less of the user come first."""
+    return [
+        AS_IT_IS,
+        in_channels_last(AS_IT_IS, model),
+        *[checkpointed(blocks)] * trains,
+        converted(CONVERT),
+        *[converted(f"{CONVERT} + save_memory", save_memory=True)] * trains,
+        compiled("backend"),
+        *[compiled("backend + save_memory", save_memory=True)] * trains,
+        *[compiled("backend + budget", memory_budget=memory_budget)] * trains,
+    ]
 
 
 def _has_no_namesake(layer: nn.Module) -> bool:
@@ -72,4 +103,5 @@ def as_stock(model: nn.Module) -> nn.Module:
     """A copy with no route on it. Layers that were written with this package stay."""
     model = copied_model(_compat.uncompiled(model))
     model.zero_grad()
+    remove_checkpoints(model)
     return model if any(map(_has_no_namesake, model.modules())) else revert(model)

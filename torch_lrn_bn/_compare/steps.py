@@ -21,6 +21,13 @@ def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".strip().splitlines()[0]
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA's allocator has an error of its own. oneDNN does not give its reason."""
+    signs = ("allocate memory", "not enough memory", "bad_alloc", "could not create a primitive")
+    is_told = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return is_told or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
 class Projection:
     """The default loss. Its weights depend on a tensor's place and shape, but not on its dtype."""
 
@@ -30,7 +37,8 @@ class Projection:
     def _weights_for(self, place: int, y: Tensor) -> Tensor:
         key = (place, y.shape, y.stride(), y.dtype, y.device)
         if key not in self._weights:
-            signs = torch.randint(2, y.shape, generator=torch.Generator().manual_seed(place))
+            generator = torch.Generator().manual_seed(place)
+            signs = torch.randint(2, y.shape, generator=generator, dtype=torch.int8)
             weights = torch.empty_like(y.as_subclass(Tensor), requires_grad=False)
             self._weights[key] = weights.copy_(2 * signs - 1)
         return self._weights[key]
@@ -70,6 +78,7 @@ class Task:
         kwargs: Mapping[str, object],
         loss: Callable[[Any], Tensor] | None = None,
         autocast: torch.dtype | None = None,
+        training: bool | None = None,
     ) -> "Task":
         inputs = (args, dict(kwargs))
         tensors = itertools.chain(model.parameters(), tensors_in(inputs))
@@ -80,8 +89,12 @@ class Task:
             )
         if autocast is None and torch.is_autocast_enabled(device.type):
             autocast = torch.get_autocast_dtype(device.type)
-        trains = model.training or loss is not None
+        trains = model.training or loss is not None if training is None else training
         return cls(model, inputs, loss or Projection(), device, autocast, trains)
+
+    @property
+    def elements(self) -> int:
+        return max(sum(x.numel() for x in tensors_in(self.inputs)), 1)
 
     def describe(self) -> str:
         shapes = ["x".join(map(str, x.shape)) or "a scalar" for x in tensors_in(self.inputs)]
@@ -142,13 +155,17 @@ class Step:
         self._wait()
         return time.perf_counter() - start
 
-    def results(self) -> tuple[Results, float]:
-        """With the seconds that they took."""
+    def once(self) -> float:
+        """The seconds of one run, which leaves nothing behind."""
+        try:
+            return self.seconds()
+        finally:
+            self.finish()
+
+    def results(self) -> Results:
         outputs: list[Tensor] = []
         try:
-            seconds = self.seconds(
-                lambda output: outputs.extend(map(_detached, tensors_in(output)))
-            )
+            self.seconds(lambda output: outputs.extend(map(_detached, tensors_in(output))))
             leaves = [*self.model.parameters(), *tensors_in(self._inputs)]
             gradients = [
                 _detached(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad)
@@ -157,7 +174,7 @@ class Step:
             ]
         finally:
             self.finish()
-        return Results(outputs, gradients), seconds
+        return Results(outputs, gradients)
 
     def _wait(self) -> None:
         if self.task.device.type == "cuda":

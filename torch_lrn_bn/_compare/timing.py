@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 from .steps import Step
 
@@ -16,30 +17,35 @@ def _burst(step: Step) -> float:
     """The median over a few quick steps, or the time of one slow step."""
     times: list[float] = []
     while sum(times) < _BURST_SECONDS and len(times) < 25:
-        times.append(step.seconds())
-        step.finish()
+        times.append(step.once())
     return statistics.median(times)
 
 
 def time_in_turns(
     steps: Mapping[str, Step],
+    guard: Callable[[str], AbstractContextManager[None]],
     deadline: float,
     say: Callable[[str], None],
     rounds: int | None = None,
 ) -> dict[str, list[float]]:
-    """Each step's seconds in each round. It stops where another round would pass the deadline."""
+    """Each step's seconds in each round. It stops where another round would pass the deadline,
+    unless that is the one which makes them enough. The guard takes a step that fails out of `steps`.
+    """
     times: dict[str, list[float]] = {name: [] for name in steps}
     names, said = list(steps), -math.inf
-    for done in range(rounds or _MOST_ROUNDS):
+    for done in range(rounds or _MOST_ROUNDS) if steps else ():
         start = time.perf_counter()
         if start > said + 5:
             say(f"timing, round {done + 1}")
             said = start
         for name in names[done % len(names) :] + names[: done % len(names)]:
-            times[name].append(_burst(steps[name]))
-        if 2 * time.perf_counter() - start > deadline:
+            if name in steps:
+                with guard(name):
+                    times[name].append(_burst(steps[name]))
+        now = time.perf_counter()
+        if not steps or now + (now - start) * (0 if done + 2 == FEWEST_ROUNDS else 1) > deadline:
             break
-    return times
+    return {name: times[name] for name in steps}
 
 
 def speed_and_spread(

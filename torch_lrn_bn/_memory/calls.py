@@ -1,14 +1,26 @@
 """What it takes to make a call again: its arguments without their tensors, and its modes."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.backends import cuda, cudnn, mkldnn
 from torch.fx.node import map_aggregate
 
 _Item = TypeVar("_Item")
 _DEVICES = ("cpu", "cuda")
+# Those of the process that choose a kernel, and that a `with` may change for a forward pass.
+_SETTINGS: dict[Callable[[], object], Callable[[Any], object]] = {
+    torch.get_default_dtype: torch.set_default_dtype,
+    lambda: mkldnn.enabled: partial(setattr, mkldnn, "enabled"),
+    lambda: cudnn.enabled: partial(setattr, cudnn, "enabled"),
+    cuda.flash_sdp_enabled: cuda.enable_flash_sdp,
+    cuda.math_sdp_enabled: cuda.enable_math_sdp,
+    cuda.mem_efficient_sdp_enabled: cuda.enable_mem_efficient_sdp,
+    cuda.cudnn_sdp_enabled: cuda.enable_cudnn_sdp,
+}
 
 
 def items_in(arguments: Any, cls: type[_Item]) -> list[_Item]:
@@ -26,11 +38,12 @@ def with_items(arguments: Any, cls: type, items: Iterable[object]) -> Any:
 class Modes(NamedTuple):
     grad: bool
     autocast: tuple[tuple[bool, torch.dtype], ...]  # for each device
+    settings: tuple[object, ...]
 
     @classmethod
     def now(cls) -> "Modes":
         autocast = [(torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _DEVICES]
-        return cls(torch.is_grad_enabled(), tuple(autocast))
+        return cls(torch.is_grad_enabled(), tuple(autocast), tuple(get() for get in _SETTINGS))
 
     @property
     def casts(self) -> bool:
@@ -41,17 +54,21 @@ class Modes(NamedTuple):
         for device, (is_enabled, dtype) in zip(_DEVICES, self.autocast, strict=True):
             torch.set_autocast_enabled(device, is_enabled)
             torch.set_autocast_dtype(device, dtype)
+        for (get, change), value in zip(_SETTINGS.items(), self.settings, strict=True):
+            if get() != value:
+                change(value)
 
     @contextlib.contextmanager
     def again(self) -> Iterator[None]:
         """Unlike `torch.autocast`, it neither fills nor clears the casts that all threads share."""
-        before, caches = Modes.now(), torch.is_autocast_cache_enabled()
-        self._set()
-        torch.set_autocast_cache_enabled(False)
-        torch.autocast_increment_nesting()
-        try:
-            yield
-        finally:
-            torch.autocast_decrement_nesting()
-            torch.set_autocast_cache_enabled(caches)
-            before._set()
+        with torch.inference_mode(False):
+            before, caches = Modes.now(), torch.is_autocast_cache_enabled()
+            self._set()
+            torch.set_autocast_cache_enabled(False)
+            torch.autocast_increment_nesting()
+            try:
+                yield
+            finally:
+                torch.autocast_decrement_nesting()
+                torch.set_autocast_cache_enabled(caches)
+                before._set()

@@ -9,7 +9,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage, fx
 from torch.autograd.graph import saved_tensors_hooks
@@ -75,29 +75,33 @@ class Run:
         self._made = weakref.WeakKeyDictionary[UntypedStorage, _Made]()
 
     def call(
-        self, node: fx.Node, function: Callable[..., object], args: object, kwargs: object
+        self, node: fx.Node, function: Callable[..., object], args: Any, kwargs: Any
     ) -> object:
         if (order := self._orders.get(node)) is None:
             return function(*args, **kwargs)
+        # All this comes first, as the call may overwrite its first operand.
         operands = items_in((args, kwargs), Tensor) if order.products else []
-        inputs = self._inputs(order, operands)  # now, as the call may overwrite the first
-        version = version_of(operands[0]) if operands else 0
+        inputs, version = (
+            self._inputs(order, operands),
+            version_of(operands[0] if operands else None),
+        )
+        repetition = _Repetition(function, (args, kwargs)) if inputs and not order.is_norm else None
         listener = state.listener = Listener(takes_offers=not order.is_left_to_the_hooks)
         try:
             result = function(*args, **kwargs)
         finally:
             state.listener = None
-        is_in_place = bool(operands) and version_of(operands[0]) != version
-        taken = operands[is_in_place:]
         for product, sources in zip(order.products, inputs, strict=False):
-            made = items_in(result, Tensor) if product.is_result else listener.tensors
-            if order.is_norm:
-                compute = _offered(listener.offer, operands, order.holdings)
+            is_in_place = bool(operands) and version_of(operands[0]) != version
+            if product.is_result:
+                made, others = items_in(result, Tensor), operands[is_in_place:]
             else:
-                compute = _repetition(function, (args, kwargs), is_in_place, product)
-            others = taken if product.is_result else operands + items_in(result, Tensor)
-            for output in made[product.position :][:1] if compute else ():
-                if _is_all_its_own(output, others):
+                made, others = listener.tensors, operands + items_in(result, Tensor)
+            compute = _offered(listener.offer, operands, order.holdings) if order.is_norm else None
+            if repetition is not None:
+                compute = functools.partial(repetition.give, product, is_in_place)
+            for output in made[product.position :][:1]:
+                if compute is not None and _is_all_its_own(output, others):
                     self._add(product.value, output, compute, sources)
         self._serve(listener, order.saved)
         return result
@@ -117,7 +121,7 @@ class Run:
             pair for pair in zip(tensors, order.holdings, strict=True) if pair[1] is not Holding.OWN
         ]
         kept = functools.cache(lambda index: _kept(*read[index]))
-        inputs = [
+        inputs: Any = [
             [
                 [
                     (how.reads_memory and self._use(tensor, versions)) or kept(index)
@@ -174,31 +178,36 @@ def _offered(
     return offer.compute if offer and images == list(map(id, offer.inputs)) else None
 
 
-def _repetition(
-    function: Callable[..., object], arguments: object, is_in_place: bool, product: Product
-) -> Callable[..., Tensor]:
-    """The call as a function of its tensors, which it does not hold.
+class _Repetition:
+    """A call as a function of its tensors, which it does not hold.
 
     It records a gradient as the first call did, or torch might take another kernel.
     """
-    recorded = [tensor.requires_grad for tensor in items_in(arguments, Tensor)]
-    holes, modes = with_items(arguments, Tensor, itertools.repeat(_Hole())), Modes.now()
 
-    def compute(*tensors: Tensor) -> Tensor:
+    def __init__(self, function: Callable[..., object], arguments: object) -> None:
+        self._function, self._modes = function, Modes.now()
+        self._recorded = [tensor.requires_grad for tensor in items_in(arguments, Tensor)]
+        self._holes = with_items(arguments, Tensor, itertools.repeat(_Hole()))
+
+    def give(self, product: Product, is_in_place: bool, *tensors: Tensor) -> Tensor:
         count, saved = itertools.count(), list[Tensor]()
 
         def pack(tensor: Tensor) -> None:
             if not product.is_result and next(count) == product.position:
                 saved.append(tensor.detach())
 
-        with modes.again(), saved_tensors_hooks(pack, _never_unpacked):
-            given = [t.detach().requires_grad_(r) for t, r in zip(tensors, recorded, strict=True)]
+        with self._modes.again(), saved_tensors_hooks(pack, _never_unpacked):
+            given = [tensor.detach() for tensor in tensors]
+            for tensor, is_recorded in zip(given, self._recorded, strict=True):
+                tensor.requires_grad = is_recorded
             given[:is_in_place] = [tensor.clone() for tensor in given[:is_in_place]]
-            args, kwargs = with_items(holes, _Hole, given)
-            result = function(*args, **kwargs)
-        return saved.pop() if saved else items_in(result, Tensor)[product.position].detach()
-
-    return compute
+            args, kwargs = with_items(self._holes, _Hole, given)
+            result = self._function(*args, **kwargs)
+        return (
+            items_in(result, Tensor)[product.position].detach()
+            if product.is_result
+            else saved.pop()
+        )
 
 
 def _never_unpacked(_: None) -> Tensor:

@@ -116,7 +116,7 @@ class Recipe:
 
     def _serve(self, use: "Use | None") -> Tensor:
         if (output := self.output) is None:
-            with torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad():
                 output = self._found_or_computed()
             self.waiting = self.uses.copy()
         if use is not None:

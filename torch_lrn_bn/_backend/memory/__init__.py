@@ -4,10 +4,11 @@ import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 
 import torch
 from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from ... import _compat
 from ..._graph.backend_report import record_plan
@@ -21,6 +22,7 @@ from ..._memory.block import (
     obstacle_to_saving,
     open_blocks,
 )
+from ..._memory.budget import Budget
 from ..._memory.calls import Modes, items_in
 from ..._memory.in_dynamo import save_memory_here
 from ..._memory.kept import is_ordinary
@@ -29,7 +31,6 @@ from ..._memory.tally import Notice
 from ..overlap import Graph
 from ..values import value_of
 from . import planner
-from .budget import Budget
 from .calls import Orders, Stop, remember, report_of, running_call
 from .facts import facts_of, facts_of_stock
 from .joining import describe
@@ -38,6 +39,7 @@ from .schedule import Schedule
 from .splits import split_casts, split_dropouts
 from .visits import Observer, Program, Visit
 
+_UNKNOWN_SIZES = "memory_budget has to guess at tensors whose sizes depend on the values of others"
 _UNUSUAL = "a graph is given a tensor that is sparse, nested or of a subclass"
 
 
@@ -75,11 +77,16 @@ class Planned:
         split = fx.GraphModule(module, graph)
         self._program = Program(split, facts_of(split), object())
         self._stock = stock and Program(stock, facts_of_stock(stock), None)
+        held = map(_compat.is_held_outside, module.graph.find_nodes(op="placeholder"))
+        self._state = {index for index, is_held in enumerate(held) if is_held}
         examples = map(value_of, graph.find_nodes(op="placeholder"))
         self._symbolic = [index for index, example in enumerate(examples) if _is_symbolic(example)]
         outputs = items_in(list(map(value_of, graph.output_node().all_input_nodes)), Tensor)
         self._records = any(output.requires_grad for output in outputs)
         self._has_a_transform = any(map(_compat.disables_hooks, graph.nodes))
+        tensors = items_in(list(map(value_of, graph.nodes)), Tensor)
+        sizes = (size for x in tensors if x.requires_grad and not x.is_nested for size in x.shape)
+        self._has_unknown_sizes = any(map(has_free_unbacked_symbols, sizes))
         self._saving: tuple[Orders, PlanReport] | None = None
         self._firsts: dict[Hashable, Stop] = {}
         self._lean: dict[Hashable, Orders] = {}
@@ -100,15 +107,15 @@ class Planned:
     def _run(self, orders: Orders, inputs: Sequence[object]) -> object:
         return self._following(Run(orders), *inputs) if orders else self._plain(*inputs)
 
-    def _visit(self, observer: Observer, inputs: Sequence[object]) -> Visit:
+    def _visit(self, observer: Observer, inputs: Sequence[object], given: Container[int]) -> Visit:
         stock = self._stock or self._program
-        return Visit(self._program, stock, Modes.now(), *observer.see(inputs))
+        return Visit(self._program, stock, Modes.now(), *observer.see(inputs, given))
 
     def _plan_alone(
         self, inputs: Sequence[object], repeats_products: bool
     ) -> tuple[Orders, PlanReport]:
         """Whatever other graphs there are."""
-        visit = self._visit(Observer(), inputs)
+        visit = self._visit(Observer(), inputs, range(len(inputs)))
 
         def plan() -> tuple[Orders, PlanReport]:
             description = describe([visit], repeats_products=repeats_products)
@@ -136,15 +143,19 @@ class Planned:
             if not (_compat.is_dry_run() or _compat.is_in_backward()):
                 warnings.warn(f"memory_budget does not hold here: {obstacle}", stacklevel=1)
             return self._plain(*inputs)
+        if self._has_unknown_sizes:
+            warnings.warn(_UNKNOWN_SIZES, stacklevel=1)
         call = running_call(budget)
         if not (self._records or call.stops):
             return self._plain(*inputs)
         chosen = map(inputs.__getitem__, self._symbolic)
         shapes = tuple((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in chosen)
-        if not call.stops:
-            call.observer.note_given(inputs)
-        stop = call.arrive(self._firsts, (self, shapes), lambda: self._visit(call.observer, inputs))
-        if call.is_learning and is_whole and call.is_alone and len(call.stops) == 1:
+        is_whole = is_whole and call.is_alone and not call.stops
+        given = range(len(inputs)) if is_whole else self._state
+        stop = call.arrive(
+            self._firsts, (self, shapes), lambda: self._visit(call.observer, inputs, given)
+        )
+        if call.is_learning and is_whole:
             call.plan()
         orders = self._lean_orders(shapes, inputs) if call.is_learning else stop.orders
         with Block() if orders or call.is_learning else contextlib.nullcontext():

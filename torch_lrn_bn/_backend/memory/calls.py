@@ -19,10 +19,10 @@ from torch import Tensor, fx
 from ... import _compat
 from ..._graph.backend_report import record_plan
 from ..._graph.report import PlanReport
+from ..._memory.budget import Budget
 from ..._memory.calls import items_in
 from ..._memory.orders import Order
 from . import planner
-from .budget import Budget
 from .description import Description
 from .joining import describe
 from .probes import apart
@@ -116,6 +116,8 @@ def running_call(budget: Budget) -> Call:
     calls = frames[-1].f_locals.setdefault("torch_lrn_bn.calls", _Calls()) if frames else _Calls()
     if budget not in calls or calls[budget].is_planned:
         call = calls[budget] = Call(budget)
+        arguments = [frames[-1].f_locals.get(name) for name in ("args", "kwargs") if frames]
+        call.observer.note_given(items_in(arguments, Tensor))
         call.is_alone = sum(not f.f_code.co_filename.startswith(_LIBRARIES) for f in frames) <= 1
         weakref.finalize(calls, call.end).atexit = False
     return calls[budget]

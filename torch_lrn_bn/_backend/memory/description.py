@@ -71,6 +71,9 @@ class Description:
                     self._needs[content].add(self._end - number)
                 elif is_cautious:  # the program may hold on to that dead end
                     content.last_use = self._end
+        tried = [e for e, turn in zip(events, reversed(turns), strict=True) if e.call and turn.runs]
+        self._surely_saved = {content for event in tried for content in event.saved}
+        self._written = {event.contents[n] for event in events for n in event.overwritten}
         self._origins: dict[Content, _Origin] = {}
         self._holdings: dict[int, list[Holding]] = {}
         self._overwritten: set[Content] = set()
@@ -125,7 +128,7 @@ class Description:
         can_repeat = facts.is_pure or (facts.is_norm and len(found.saved) > 0)
         if event.call is None or not (is_allowed and can_repeat):
             return
-        origins = {}
+        origins: dict[Content, _Origin] = {}
         for index, placed in enumerate(found.saved if facts.is_pure else ()):
             is_inner = placed.memory >= count and all(placed.memory != r.memory for r in results)
             if is_inner and placed.is_whole and not _is_a_cached_cast(event, placed):
@@ -162,11 +165,12 @@ class Description:
         if is_private:
             can_compute = content in self._origins and content not in self._needs
             return Holding.RECIPE if can_compute else Holding.NONE
-        if operand in event.probe.written:
+        if content in self._written:
             return Holding.NONE
         # Stock's backward needs these unchanged as well, so a change may be an error.
         if self._repeats_products:
-            is_needed = content in self._needs or (is_product and content.is_parameter)
+            is_weight = is_product and content.is_parameter and len(event.probe.saved) > 0
+            is_needed = content in self._surely_saved or is_weight
         else:
             is_needed = facts.is_norm and operand == 0 and content in event.saved
         return Holding.CHECKED if is_needed else Holding.NONE
@@ -197,11 +201,11 @@ class Description:
             return {number: count - 1 for number, count in counts.items() if count}
 
         products: dict[int, list[Product]] = defaultdict(list)
-        for content, (event, is_result, index) in self._origins.items():
+        for content, (maker, is_result, index) in self._origins.items():
             if again := plan[number := self._numbers[content]]:
-                read = self.events[event].contents[: len(self._holdings[event])]
+                read = self.events[maker].contents[: len(self._holdings[maker])]
                 recipes = [versions(read, moment) for moment in again]
-                products[event].append(Product(number, is_result, index, recipes))
+                products[maker].append(Product(number, is_result, index, recipes))
         orders: dict[int, dict[fx.Node, Order]] = defaultdict(dict)
         for number, event in enumerate(self.events):
             if event.node is not None and event.facts.is_known:

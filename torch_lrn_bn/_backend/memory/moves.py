@@ -84,7 +84,7 @@ class Move:
 
     def changes(self) -> list[tuple[int, int]]:
         """Pairs of a moment, and bytes by which the memory differs from there on."""
-        schedule, changes, touched = self._schedule, [], set[int]()
+        schedule, changes, touched = self._schedule, list[tuple[int, int]](), set[int]()
         for index, fate in self._fates.items():
             size, before = schedule.step.values[index].size, schedule.spans[index]
             if fate.spans == before:

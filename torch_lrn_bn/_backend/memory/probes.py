@@ -7,8 +7,9 @@ count and the release of torch.
 import contextlib
 import functools
 import math
+import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate
@@ -20,7 +21,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.autograd.profiler import record_function
 
 from ... import _compat
-from ..._generators import scratch_generators
+from ..._generators import ScratchTorchGenerators
 from ..._memory.calls import Modes, items_in, with_items
 from ..._memory.kept import is_whole, span_of
 from ..._ops.function import Context
@@ -104,18 +105,28 @@ class Call:
     arguments: Any = field(compare=False)
     may_draw: bool
     modes: Modes
-    text: str  # of the arguments, and of the settings by which torch chooses a kernel
+    text: str  # of the arguments, and of the thread count
 
     @classmethod
     def of(cls, function: Callable[..., object], arguments: object, may_draw: bool) -> "Call":
-        settings = (torch.get_num_threads(), torch.backends.mkldnn.enabled)
-        return cls(function, arguments, may_draw, Modes.now(), repr((arguments, settings)))
+        text = repr((arguments, torch.get_num_threads()))
+        return cls(function, arguments, may_draw, Modes.now(), text)
 
 
 def apart(work: Callable[[], _Result]) -> _Result:
     """In a new thread, which the caller's profiler, hooks and modes do not reach."""
-    with ThreadPoolExecutor(1, "torch_lrn_bn planner") as thread:
-        return thread.submit(work).result()
+    outcome = Future[_Result]()  # an executor would refuse once the main thread has ended
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="torch_lrn_bn planner")
+    thread.start()
+    thread.join()
+    return outcome.result()
 
 
 def _filled(form: Form) -> Tensor:
@@ -187,11 +198,11 @@ def _try(call: Call, incoming: tuple[Form | None, ...] | None) -> Probe:
     probe, outputs = _forward(call, operands)
     if incoming is None:
         incoming = tuple(Form.of(y).gradient if y.requires_grad else None for y in outputs)
-    given = [form and _filled(form) for form in incoming]
+    given = [None if form is None else _filled(form) for form in incoming]
     pairs = [(y, dy) for y, dy in zip(outputs, given, strict=True) if dy is not None]
     if pairs:
         with record_function("backward"):
-            torch.autograd.backward(*zip(*pairs, strict=True))
+            torch.autograd.backward([y for y, _ in pairs], [dy for _, dy in pairs])
     memories = _Memories(given)
     dxs = (found.get(number) for number in range(len(operands)))
     placed = [None if dx is None else memories.place(dx) for dx in dxs]
@@ -202,7 +213,7 @@ def _try(call: Call, incoming: tuple[Form | None, ...] | None) -> Probe:
 @functools.lru_cache(maxsize=8192)
 def probe(call: Call, incoming: tuple[Form | None, ...] | None = None) -> Probe | None:
     """None if the call refuses the stand-ins. By default, gradients lie as the outputs do."""
-    generators = scratch_generators() if call.may_draw else contextlib.nullcontext()
+    generators = ScratchTorchGenerators() if call.may_draw else contextlib.nullcontext()
     with generators, _compat.allocations_by_range(("forward", "backward")) as changes:
         try:
             found = _try(call, incoming)

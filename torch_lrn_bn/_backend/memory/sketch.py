@@ -84,7 +84,7 @@ def guess(operands: Sequence[Form], result: object) -> Probe:
     sizes, records = [form.nbytes for form in forms], any(form.requires_grad for form in forms)
     saved = [*(Placed(form, n) for n, form in enumerate(operands)), *placed]
     wanted = [form.gradient if form.requires_grad else None for form in operands]
-    gradients = [form and Placed(form, len(forms) + n) for n, form in enumerate(wanted)]
+    gradients = [Placed(form, len(forms) + n) if form else None for n, form in enumerate(wanted)]
     gradient_sizes = [form.nbytes if form else 0 for form in wanted]
     backward = Backward(gradients, gradient_sizes, 2 * sum(gradient_sizes) + sum(sizes))
     result = with_items(result, Form, placed) if forms else result
@@ -122,7 +122,7 @@ class Forward:
 
     def _call(self, facts: Facts, node: fx.Node, arguments: Any, nodes: list[fx.Node]) -> object:
         (args, kwargs), operands = arguments, items_in(arguments, Sketch)
-        is_numbers = not (operands or items_in(facts.example, Tensor))
+        is_numbers = not operands and not items_in(facts.example, Tensor)
         is_choice = facts.function is operator.getitem and isinstance(args[0], list | tuple)
         if facts.function is not None and (is_numbers or is_choice):
             try:
@@ -135,7 +135,7 @@ class Forward:
             found = probe(call)
         if found is None:
             call, found = None, guess(forms, self._example(facts))
-        if not (found.sizes or found.written or items_in(found.result, Placed)):
+        if not found.sizes and not found.written and not items_in(found.result, Placed):
             return found.result
         return self.add(Event(facts, self.position, node, call, found, nodes), operands)
 
@@ -183,7 +183,8 @@ class Forward:
 def _overwrite(event: Event, number: int, sketch: Sketch, form: Form, now: int) -> None:
     memory, old = sketch.memory, sketch.memory.content
     old.last_use = now - 1
-    memory.content = event.overwritten[number] = replace(old, born=now, last_use=now)
+    size = form.extent if form.extent > sketch.edge.form.extent else old.size  # `out=` may resize
+    memory.content = event.overwritten[number] = replace(old, size=size, born=now, last_use=now)
     sketch.edge = Edge(form)
     event.outputs.append(sketch.edge)
     for alias in memory.tensors if form.requires_grad else ():

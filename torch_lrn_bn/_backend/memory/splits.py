@@ -13,7 +13,7 @@ from ..effects import EFFECT, Effect, effect_of
 from ..recognise import named_arguments
 from ..values import tensor_of, value_of
 
-_RANKS = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}
+_RANKS: dict[object, int] = {F.dropout1d: 3, F.dropout2d: 4, F.dropout3d: 5}
 
 
 def _known_calls(graph: fx.Graph) -> list[fx.Node]:
@@ -48,7 +48,7 @@ def _split_dropout(node: fx.Node) -> None:
         return
     if node.target is F.dropout and example.is_cpu:  # CUDA's own keeps a byte
         noise = _add(node, _noise, _add(node, rand_mask, x, p), p, example.dtype)
-    elif _RANKS.get(node.target) == example.dim():  # type: ignore[call-overload]
+    elif _RANKS.get(node.target) == example.dim():
         noise = _add(node, rand_channels, x, p)
     else:
         return

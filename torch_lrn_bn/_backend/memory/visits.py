@@ -1,7 +1,7 @@
 """What is noted of each graph that a compiled call runs, and of the uncompiled code between."""
 
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ... import _compat
 from ..._memory.calls import Modes, items_in
-from ..._memory.kept import plain
+from ..._memory.kept import is_ordinary, plain
 from .facts import Facts
 from .probes import Form
 
@@ -80,11 +80,10 @@ class Observer:
     def outputs_in_use(self) -> set[Output]:
         return {output for output, tensor in self._outputs.items() if tensor() is not None}
 
-    def note_given(self, inputs: Sequence[object]) -> None:
-        """Tensors that are no part of the step."""
-        for x in inputs:
-            if type(x) is Tensor:
-                self._memories.setdefault(x.untyped_storage(), None)
+    def note_given(self, arguments: Sequence[Tensor]) -> None:
+        """Those of the compiled call, which are no part of its memory."""
+        for x in filter(is_ordinary, arguments):
+            self._memories[x.untyped_storage()] = None
 
     def _is_given(self, tensor: Tensor) -> bool:
         if isinstance(tensor, nn.Parameter):
@@ -93,15 +92,18 @@ class Observer:
             return _compat.sequence_number(tensor.grad_fn) < self._start
         return tensor.requires_grad or self._memories.get(tensor.untyped_storage(), ...) is None
 
-    def see(self, inputs: Sequence[object]) -> tuple[list[object], Gap]:
-        """The inputs of a graph that is about to run."""
+    def see(self, inputs: Sequence[object], given: Container[int]) -> tuple[list[object], Gap]:
+        """A graph's inputs, as it is about to run. The call has not made those at `given`."""
         seen, results, roots = list(inputs), list[Seen](), list[Node]()
         for index, x in enumerate(inputs):
             if not isinstance(x, Tensor):
                 continue
-            if (known := self._tensors.get(x)) is not None:
+            if (known := self._tensors.get(x)) is not None and known.form.nbytes < x.nbytes:
+                self._memories.pop(x.untyped_storage(), None)  # it has been resized
+                known = None
+            if known is not None:
                 seen[index] = replace(known, form=Form.of(x))
-            elif not self._outputs or self._is_given(x):
+            elif index in given or self._is_given(x):
                 seen[index] = Seen(Form.of(x), isinstance(x, nn.Parameter))
             else:
                 results.append(self._name(x, object()))
