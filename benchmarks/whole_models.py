@@ -1,16 +1,18 @@
 """Steps of whole models, measured as `torch_lrn_bn.compare` measures them."""
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from torch_lrn_bn import ComparisonRow, _backend
-from torch_lrn_bn._compare.routes import AS_IT_IS, IsLate, Prepare, Route, compiled, converted
+from torch_lrn_bn._compare.routes import AS_IT_IS, Prepare, Route, compiled, converted
 from torch_lrn_bn._compare.steps import Task
 from torch_lrn_bn._compare.trial import Trial
+from torch_lrn_bn._compat import compile_with_inductor
 
 from .architectures import loss_of
 
@@ -22,16 +24,13 @@ def _through(backend: Any) -> Prepare:
 
 
 def inductor_within(budget: float) -> Route:
-    def prepare(model: nn.Module, is_late: IsLate) -> Callable[..., object]:
-        call = torch.compile(model)
+    """As a backend of its own, or Dynamo would use the code of another budget."""
 
-        def within(x: Tensor) -> object:
-            with torch._functorch.config.patch(activation_memory_budget=budget):
-                return call(x)
+    def backend(module: fx.GraphModule, inputs: Sequence[object]) -> Callable[..., object]:
+        with torch._functorch.config.patch(activation_memory_budget=budget):
+            return compile_with_inductor(module, inputs, None, None)
 
-        return within
-
-    return Route(f"Inductor, budget {budget}", prepare, compiles=True)
+    return Route(f"Inductor, budget {budget}", _through(backend), compiles=True)
 
 
 STOCK, CONVERT, BACKEND = AS_IT_IS, converted("convert"), compiled("backend")
@@ -52,5 +51,5 @@ def measure(
     trial = Trial(task, math.inf, lambda _: None)
     rows = trial.run([STOCK, *others], rounds, finds_errors=False)
     if failures := {name: row.failure for name, row in rows.items() if row.failure}:
-        raise RuntimeError(f"{type(model).__name__}: {failures}")
+        print(f"{type(model).__name__}: {failures}", file=sys.stderr)
     return rows

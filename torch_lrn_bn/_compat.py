@@ -28,6 +28,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.overrides import has_torch_function
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -183,6 +184,19 @@ def never_a_compiled_frame(function: _Function) -> _Function:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def constant_under_dynamo(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, but it does not load Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """For a real call on real tensors, whatever is tracing."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
 
 
 def is_dry_run() -> bool:

@@ -73,9 +73,9 @@ def rows_of(name: str, rounds: int) -> Rows:
 def curves_of(name: str, rounds: int, with_inductor: bool) -> Rows:
     subject = _Subject(name)
     least = subject.least() / subject.peak(STOCK)
-    shares = [share for share in (1.0, 0.7, 0.5, 0.4, 0.33, 0.27) if share > least + 0.02]
+    shares = [share for share in (1.0, 0.6, 0.4, 0.27) if share > least + 0.02]
     routes = [*map(_within, [*shares, "least"]), CHECKPOINTED]
-    routes += map(inductor_within, (1.0, 0.5, 0.2) if with_inductor else ())
+    routes += map(inductor_within, (1.0, 0.5, 0.1) if with_inductor else ())
     return measure(subject.model, subject.x, routes, rounds)
 
 

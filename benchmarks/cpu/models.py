@@ -84,4 +84,6 @@ def print_table(title: str, table: Iterable[tuple[str, Rows]]) -> None:
             print_row("---", *["---:"] * (2 + len(others)))
         cells = [f"{1e3 * statistics.median(stock.times):.0f}", f"{stock.peak_bytes / 2**20:.0f}"]
         shown = "{0.speed:.2f} ({0.spread[0]:.2f}-{0.spread[1]:.2f}), {0.peak:.3f}"
-        print_row(label, *cells, *map(shown.format, others))
+        print_row(
+            label, *cells, *("failed" if row.failure else shown.format(row) for row in others)
+        )

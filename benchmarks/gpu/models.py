@@ -51,6 +51,8 @@ def rows(
 
 
 def _row(row: Any) -> Row:
+    if row.failure:
+        raise RuntimeError(row.failure)
     times = {"ms": 1000 * statistics.median(row.times), "speed-up": row.speed}
     spread = {"from": row.spread[0], "to": row.spread[1]}
     return times | spread | {"peak MiB": row.peak_bytes / 2**20, "of stock": row.peak}

@@ -98,7 +98,7 @@ def test_every_op_with_a_cpu_kernel_has_a_cuda_kernel_or_a_stand_in():
     assert ops_with("CUDA") == ops_with("CPU") == set(_compat.native_op_names())
 
 
-@pytest.mark.skipif(cuda.cuda_status().startswith("available"), reason="has CUDA kernels")
+@pytest.mark.skipif(not cuda.cuda_status().startswith("not"), reason="has CUDA kernels")
 def test_a_call_on_cuda_without_the_kernels_says_how_to_rebuild():
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
     with pytest.raises(RuntimeError, match=r"has no CUDA kernels: .*REQUIRE_CUDA=1 pip install"):

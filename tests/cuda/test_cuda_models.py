@@ -105,6 +105,38 @@ def test_save_memory_changes_no_bit_under_autocast(device, route):
     torch.testing.assert_close(actual, step(model, autocast(call.forward), x), rtol=0, atol=0)
 
 
+class Decoder(nn.Sequential):
+    def __init__(self):
+        unit = (
+            (nn.GroupNorm, (4, 16)),
+            (nn.SiLU, ()),
+            (nn.Dropout, (0.0,)),
+            (nn.Conv2d, (16, 16, 3, 1, 1)),
+        )
+        first, second = ([cls(*args) for cls, args in unit * 3] for _ in range(2))
+        super().__init__(nn.Conv2d(3, 16, 1), *first, nn.Upsample(scale_factor=2), *second)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_group_norm_and_upsampling_under_autocast_within_a_budget(device, dtype, channels_last):
+    side = 256 if device == "cuda" else 6
+    model, x, results = Decoder().to(device), torch.randn(4, 3, side, side, device=device), []
+    for budget in None, "least":
+        options = {"channels_last": channels_last, "memory_budget": budget}
+        call = torch.compile(model, backend=_backend.without_codegen, options=options)
+        results.append(step(model, torch.autocast(device, dtype)(call.forward), x))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    y, expected = results[0][0].float(), model(x)
+    plan = tlb.backend_report(clear=True).plans[-1]
+    assert (y - expected).norm() < 0.05 * expected.norm() and plan.saved > 0
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        torch.autocast(device, dtype)(call.forward)(x).mean().backward()
+        assert torch.cuda.max_memory_allocated() - before <= plan.peak
+
+
 def test_the_synchronised_phases_in_a_group_of_one(device, monkeypatch):
     transport = "nccl" if device == "cuda" else "gloo"
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

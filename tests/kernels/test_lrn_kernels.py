@@ -4,6 +4,7 @@ import random
 import pytest
 import reference
 import torch
+from emulation import emulator
 from kernel_cases import FLOAT_DTYPES, LAYOUTS, assert_matches, ops, randn, random_shape, scramble
 from kernel_checks import check_lrn
 
@@ -63,6 +64,18 @@ def test_float16_squares_do_not_overflow(device):
     x = torch.full((1, 8, 4), 300.0, dtype=torch.float16, device=device)
     y = ops.lrn(x, 2, 1.0, 1e-4 / 5, 0.75, 1)
     assert_matches(y[0, 2:6], torch.full((4, 4), 300 * 10**-0.75, dtype=torch.float64))
+
+
+@pytest.mark.emulation
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("radius", [1, 7])
+def test_cuda_gives_zeros_in_a_window_whose_squares_overflow(layout, radius):
+    x = torch.ones(1, 32, 40)
+    x[:, 0] = 1e20
+    with emulator.emulate():
+        y = ops.lrn(x := LAYOUTS[layout](x), radius, channel_dim=1)
+        dx = ops.lrn_grad(torch.ones_like(x), x, None, radius, channel_dim=1)
+    assert not y[:, : radius + 1].any() and y[:, radius + 1 :].all() and dx.isfinite().all()
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

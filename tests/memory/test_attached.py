@@ -5,6 +5,7 @@ import gc
 import pickle
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -393,3 +394,28 @@ def test_it_warns_where_it_saves_next_to_nothing():
     model = Detector(lambda: nn.BatchNorm2d(8).requires_grad_(False), nn.ReLU).eval()
     with pytest.warns(UserWarning, match="saves nothing here but 4,096 of .* frozen"):
         torch.compile(model, **SAVING)(torch.randn(SHAPE))
+
+
+def test_replicas_in_threads_run_their_own_layers_and_save_memory():
+    """As `nn.DataParallel` makes and runs them, which needs GPUs."""
+    model, x = converted(save_memory=True), torch.randn(SHAPE)
+
+    def gradient(factor):
+        replicas = {module: module._replicate_for_data_parallel() for module in model.modules()}
+        for module, replica in replicas.items():
+            replica._modules = {name: replicas[child] for name, child in module._modules.items()}
+            for name, parameter in module._parameters.items():
+                setattr(replica, name, parameter * factor)
+        with tlb.save_memory() as saved:
+            loss = replicas[model](x).square().sum()
+        return saved.bytes, torch.autograd.grad(loss, model[0].weight)[0] / factor
+
+    with ThreadPoolExecutor(2) as threads:
+        for factor, (saved, actual) in zip((1, 2), threads.map(gradient, (1, 2)), strict=True):
+            stock = Network()
+            stock.load_state_dict({name: factor * v for name, v in model.state_dict().items()})
+            (expected,) = torch.autograd.grad(stock(x).square().sum(), stock[0].weight)
+            torch.testing.assert_close(
+                actual, expected, rtol=1e-3, atol=1e-3 * expected.abs().max()
+            )
+            assert saved == BLOCKS * BYTES

@@ -491,3 +491,28 @@ def test_planning_leaves_the_generators_to_other_threads(monkeypatch):
     monkeypatch.setattr(random, "seed", seeds.append)
     compiled(model, "least")(torch.zeros(3, WIDTH, 13, 15))
     assert not seeds
+
+
+@torch.compiler.disable
+def write_if_told(y):
+    if WRITES:
+        WRITES[0](y)
+
+
+WRITES = []
+
+
+@pytest.mark.parametrize("write", [lambda y: y.data[0, 0].zero_(), lambda y: y.mul_(2)])
+def test_a_tensor_that_passes_between_graphs_is_computed_again_unless_it_was_written_to(write):
+    def function(parts, x):
+        write_if_told(y := parts[0](x))
+        return parts[1](y).sin()
+
+    model, x, results = Network(lambda: Call(function, conv(), conv())), torch.randn(SHAPE), []
+    for budget in None, "least":
+        peak, _ = measure(model, call := compiled(model, budget), x)
+        WRITES.append(write)
+        results.append(measure(model, call, x)[1])
+        WRITES.clear()
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    assert peak < 12 * x.nbytes  # as many pass between its graphs

@@ -6,12 +6,14 @@ import sys
 
 import pytest
 import torch
+from cuda_autocast import ROUTES, bytes_saved, cudas_rules
 from equivalence import FusedCalls, batch, conv, convert, norm, pair
 from torch import nn
 from torch.testing import assert_close
 from torchvision.models import resnet18
 
 import torch_lrn_bn as tlb
+from benchmarks.architectures import ARCHITECTURES
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 
@@ -132,3 +134,15 @@ def test_the_report_names_each_norm_of_a_diffusers_model_once():
     names = [name for name, layer in model.named_modules() if isinstance(layer, nn.GroupNorm)]
     report = tlb.backend_report(clear=True)
     assert sorted(row.name for row in report.layers) == sorted(report.converted) == sorted(names)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [("monai SegResNet", (2, 1, 32, 32, 32)), ("diffusers AutoencoderKL", (2, 3, 64, 64))],
+)
+def test_as_much_is_saved_under_cudas_rules_for_autocast(name, shape, route):
+    model, x = ARCHITECTURES[name](), torch.randn(shape)
+    expected = bytes_saved(model, route, x)
+    with cudas_rules():
+        assert bytes_saved(model, route, x) >= 0.9 * expected > 0

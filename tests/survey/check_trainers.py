@@ -43,24 +43,40 @@ def is_in_backward(event):
     return event is not None and ("Backward" in event.name or is_in_backward(event.cpu_parent))
 
 
-def test_lightning(tmp_path):
-    import lightning
+LIGHTNING = """
+import sys, lightning, torch, torch_lrn_bn
+from torchvision.models import resnet18
 
-    class Module(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.network = resnet18()
+class YourModule(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.network = resnet18()
 
-        def training_step(self, batch):
-            return self.network(batch).square().mean()
+    def training_step(self, batch):
+        return self.network(batch).square().mean()
 
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), 1e-3)
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 1e-3)
 
-    trainer = lightning.Trainer(max_steps=1, default_root_dir=tmp_path, logger=False)
-    loader = torch.utils.data.DataLoader(torch.randn(2, 3, 64, 64), batch_size=2)
-    names = {"module": Module(), "trainer": trainer, "loader": loader}
-    assert outputs_computed_again(lambda: follow("Lightning", **names)) >= 9
+    def on_train_end(self):
+        print("saved", sum(plan.saved for plan in torch_lrn_bn.backend_report().plans), flush=True)
+
+RECIPE
+if __name__ == "__main__":
+    options = dict(strategy=sys.argv[1], devices=int(sys.argv[2]), accelerator="cpu", logger=False)
+    trainer = lightning.Trainer(max_steps=1, enable_progress_bar=False, **options)
+    trainer.fit(Module(), torch.utils.data.DataLoader(torch.randn(4, 3, 64, 64), batch_size=2))
+"""
+
+
+@pytest.mark.parametrize(("strategy", "devices"), [("auto", 1), ("ddp_spawn", 2)])
+def test_lightning(tmp_path, strategy, devices):
+    (tmp_path / "train.py").write_text(LIGHTNING.replace("RECIPE", recipe_for("Lightning")))
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
+    command = [sys.executable, "train.py", strategy, str(devices)]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert len(re.findall(r"saved [1-9]", done.stdout)) == devices
 
 
 def test_hugging_faces_trainer(tmp_path):
@@ -71,7 +87,7 @@ def test_hugging_faces_trainer(tmp_path):
         "Trainer": transformers.Trainer,
         "model": transformers.ResNetForImageClassification(config),
         "arguments": transformers.TrainingArguments(tmp_path, max_steps=1, report_to="none"),
-        "dataset": [{"pixel_values": torch.randn(3, 64, 64), "labels": 1}] * 8,
+        "dataset": [{"pixel_values": torch.randn(3, 384, 384), "labels": 1}] * 8,
     }
     assert outputs_computed_again(lambda: follow("Hugging Face", **names)) >= 5
     (checkpoint,) = tmp_path.glob("checkpoint-*")

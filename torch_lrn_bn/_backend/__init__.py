@@ -20,7 +20,7 @@ from .accesses import Accesses
 from .checkpoints import checkpoints_in, eager_checkpoint
 from .fuse import Fuser
 from .layout import choose_layouts
-from .memory import Planned, always_saving, take_out_marks
+from .memory import Planned, always_saving, records_gradients, take_out_marks
 from .overlap import Graph
 from .recognise import recognise
 
@@ -64,6 +64,8 @@ class _Rewrite:
         return self.checked(_compat.forward_of(self._module))
 
     def eager_or_saving(self) -> Graph:
+        if not records_gradients(self._module.graph):
+            return self.eager()
         return self.checked(Planned(self._module).maybe_saving)
 
     def within(self, budget: Budget) -> Graph:

@@ -112,6 +112,10 @@ class Accesses:
         memory = None if self._enters_inference_mode else self._memory.get(value)
         return memory is not None and memory.op != "placeholder" and memory not in self._returned
 
+    def is_followed(self, value: fx.Node) -> bool:
+        """Whether every call of this graph that gets its memory has known effects."""
+        return not self._enters_inference_mode and self._memory.get(value) is not None
+
     def stays_unchanged(self, value: fx.Node, after: fx.Node) -> bool:
         """Whether backward can keep it, and nothing can overwrite it after that node."""
         last_write = self._writes[self._memory.get(value)][-1:]

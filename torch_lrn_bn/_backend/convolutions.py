@@ -28,7 +28,7 @@ def axis_is_safe(
     axes: int,
     dtype: torch.dtype,
 ) -> bool:
-    """The sizes are those of the input and the output, in either order."""
+    """The sizes are the input's and the output's, or for a transposed convolution the reverse."""
     span, hazards = (kernel - 1) * dilation + 1, (dilation > 1) + (dtype.itemsize == 2)
     if 2 * padding >= span or hazards == 2 or (hazards and span > _WIDEST_SPAN):
         return False

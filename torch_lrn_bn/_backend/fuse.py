@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from .._compat import checkpoint_context
 from .._graph.backend_report import LEFT_TO_INDUCTOR, Finding, origin_of
-from .._graph.calls import name_of_call
+from .._graph.calls import name_of_call, step_of
 from .._graph.chains import Chain, find_chain, nodes_between
 from .._graph.report import LayerReport
 from .._ops.activations import ACTIVATIONS, NO_ACTIVATION
@@ -19,7 +19,7 @@ from .._ops.norm.call import as_plain_tuples, from_plain_tuples, needs_gradient,
 from .._ops.norm.kind import NormCall
 from .._ops.norm.model_tail import keeps_its_output, kept_beyond_stock, tail_of, takes_slopes
 from .._ops.norm.running_stats import Tracking
-from .._ops.norm.steps import PRELU, slopes_of
+from .._ops.norm.steps import IDENTITY, PRELU, slopes_of
 from .._ops.norm.tail import ALWAYS, IF_THAT_FREES_MEMORY
 from ..nn._layouts import has_torchs_layout, plainly_contiguous
 from .accesses import Accesses
@@ -259,11 +259,16 @@ def _keeps_its_layout(x: Tensor, node: fx.Node) -> bool:
 
 
 def _is_only_cast_to(node: fx.Node, dtype: torch.dtype) -> bool:
-    """Whether its one user is a convolution that autocast runs in that dtype."""
-    user = next(iter(node.users), node)
-    is_convolution = name_of_call(user).startswith("conv") and effect_of(user) is Effect.FRESH
-    is_its_input = len(node.users) == 1 and user.args[:1] == (node,) and node not in user.args[1:]
-    return is_convolution and is_its_input and value_of(user).dtype == dtype
+    """Whether it goes to one convolution alone, which autocast runs in that dtype."""
+
+    def casts(user: fx.Node) -> bool:
+        if step_of(user) is IDENTITY:
+            return _is_only_cast_to(user, dtype)
+        is_convolution = name_of_call(user).startswith("conv") and effect_of(user) is Effect.FRESH
+        is_its_input = user.args[:1] == (node,) and node not in user.args[1:]
+        return is_convolution and is_its_input and value_of(user).dtype == dtype
+
+    return len(node.users) == 1 and casts(next(iter(node.users)))
 
 
 def _tracked(call: NormCall, tracking: Tracking) -> NormCall:

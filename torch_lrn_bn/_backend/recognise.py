@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from .._graph.backend_report import NO_KERNEL_FOR_KIND
+from .._graph.backend_report import NO_CUDA_KERNELS, NO_KERNEL_FOR_KIND
 from .._graph.calls import function_of, is_torchs, name_of_call, step_of
 from .._graph.kinds import BY_FUNCTION, KINDS, Kind
-from .._native.cuda import has_cuda_kernels
+from .._native.cuda import is_left_to_torch
 from .._ops.arguments import FLOATS
 from .._ops.batch_norm import BatchNorm
 from .._ops.dispatch import ops
@@ -60,7 +60,9 @@ def named_arguments(node: Any) -> dict[str, Any]:
 def missing_kernel(x: Tensor | None) -> str | None:
     if x is None:
         return "its input or output is no ordinary tensor, or is reshaped in place"
-    if x.device.type != "cpu" and not (x.device.type == "cuda" and has_cuda_kernels()):
+    if x.is_cuda and is_left_to_torch(x.device):
+        return NO_CUDA_KERNELS
+    if x.device.type not in ("cpu", "cuda"):
         return f"there is no kernel for {x.device.type}"
     return None if x.dtype in FLOATS else f"there is no kernel for {x.dtype}"
 

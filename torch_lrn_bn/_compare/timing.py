@@ -28,8 +28,10 @@ def time_in_turns(
     say: Callable[[str], None],
     rounds: int | None = None,
 ) -> dict[str, list[float]]:
-    """Each step's seconds in each round. It stops where another round would pass the deadline,
-    unless that is the one which makes them enough. The guard takes a step that fails out of `steps`.
+    """Each step's seconds in each round.
+
+    It stops where another round would pass the deadline, unless that one makes them enough.
+    The guard takes a step that fails out of `steps`.
     """
     times: dict[str, list[float]] = {name: [] for name in steps}
     names, said = list(steps), -math.inf

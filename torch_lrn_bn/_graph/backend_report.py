@@ -20,6 +20,7 @@ from .report import ConversionReport, LayerReport, PlanReport, RegionReport
 
 LEFT_TO_INDUCTOR = "Inductor can fold it into its neighbours"
 NO_KERNEL_FOR_KIND = "there is no kernel for its kind"
+NO_CUDA_KERNELS = "the CUDA kernels do not run here; `python -m torch_lrn_bn` says why"
 _UNSEEN = "it is in no graph that the backend was given: it has not run, or Dynamo gave up on it"
 _AT_THE_LIMIT = "Dynamo has reached its limit on recompiling, and runs new cases uncompiled"
 _NOTHING_SEEN = (
@@ -134,6 +135,7 @@ def _record(
     }
     rows = [finding.row for finding in findings]
     model.has_converted |= any(row.converted or row.reason == LEFT_TO_INDUCTOR for row in rows)
+    model.has_warned |= any(row.reason == NO_CUDA_KERNELS for row in rows)
     is_whole = ends_its_frame and len(running) <= 1
     reasons = [row.reason for row in rows] + list(model.unseen.values()) * is_whole
     may_yet_convert = _UNSEEN in model.unseen.values() and not _has_kernels(findings)

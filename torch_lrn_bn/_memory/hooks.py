@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
-from .kept import Fate, Holder, Kept, KeptMemory, is_kept, plain
+from .kept import Fate, Holder, Kept, KeptMemory, is_kept, is_whole, plain
 from .recipes import Recipe, Use, Watch
 from .tally import Tally, give_deferred_notices
+
+OUTPUT = "torch_lrn_bn.output"  # in the metadata of a norm's node: a Sighting and strides
 
 
 @dataclass
@@ -77,10 +79,26 @@ def use_of(tensor: Tensor) -> Use | None:
     return use
 
 
+def _use_of_a_cast(tensor: Tensor, memory: Tensor) -> Use | None:
+    """Under autocast, what a convolution saves may be a cast of a norm's output."""
+    node = tensor.grad_fn
+    if node is None or node.name() != "ToCopyBackward0" or not is_whole(memory):
+        return None
+    sighting, strides = getattr(node.next_functions[0][0], "metadata", {}).get(OUTPUT, (None, None))
+    output = sighting.find() if strides == memory.stride() else None
+    if output is None or output.device != memory.device:
+        return None
+    if (source := use_of(output.as_strided(memory.shape, strides).detach())) is None:
+        return None
+    recipe = Recipe(memory, functools.partial(Tensor.to, dtype=memory.dtype), [source], [source])
+    state.recipes[memory.untyped_storage()] = weakref.ref(recipe)
+    return use_of(memory)
+
+
 def source_for(tensor: Tensor) -> Kept | Use:
     if isinstance(tensor, Parameter) or (memory := plain(tensor)) is None:
         return Kept(tensor)
-    if (use := use_of(memory)) is not None:
+    if (use := use_of(memory) or _use_of_a_cast(tensor, memory)) is not None:
         use.recipe.share.join(state.tallies)
         return use
     if not is_kept(memory, Holder.OP):

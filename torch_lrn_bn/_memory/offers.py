@@ -1,13 +1,14 @@
 """A norm offers a recipe for its output. Where no plan decides, it is taken if it frees memory."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
-from .hooks import Offer, note, state, use_of
+from .hooks import OUTPUT, Offer, note, state, use_of
 from .kept import Borrowed, Holder, KeptMemory, is_kept, plain
-from .recipes import Recipe
+from .recipes import Recipe, Sighting
 
 # A residual output needs the one before it. This bounds the recursion and what is alive at once.
 _MOST_WORK = 32
@@ -16,7 +17,7 @@ _FROZEN = "its norms are frozen, and keep no input to compute their outputs from
 
 
 def offer_recipe(
-    edges: Sequence[object],
+    node: Any,
     output: Tensor,
     compute: Callable[..., Tensor],
     x: Tensor,
@@ -25,9 +26,9 @@ def offer_recipe(
 ) -> None:
     """From a Function, where `is_saving()`: compute(x[, side_input]) is `output`.
 
-    `edges` are its `next_functions`, and `saves` says whether it saves x and the side input.
+    `node` is its context, and `saves` says whether it saves x and the side input.
     """
-    if not edges:  # it records nothing, as under no_grad, so x would not be kept
+    if not node.next_functions:  # it records nothing, as under no_grad, so x would not be kept
         note(NO_GRADIENT)
         return
     given = (x,) if side_input is None else (x, side_input)
@@ -57,3 +58,4 @@ def offer_recipe(
             inputs.append(use or (Borrowed(side) if borrows else KeptMemory(side, Holder.OTHER)))
         state.newest = Recipe(output, compute, inputs, inputs[1:] if borrows else [])
         state.recipes[output.untyped_storage()] = weakref.ref(state.newest)
+        node.metadata[OUTPUT] = (Sighting(output, output.numel()), output.stride())

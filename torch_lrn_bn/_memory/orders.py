@@ -1,4 +1,4 @@
-"""Carries out a plan, while the calls of one graph run.
+"""Carries out a plan, while a forward pass runs.
 
 A value that is computed again several times has a recipe for each time, and whatever needs it holds
 one of them. So each is freed when its last holder is, which is when the plan says.
@@ -16,8 +16,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from .._compat import version_of
 from .calls import Modes, items_in, with_items
+from .checksums import checksum_of_first
 from .hooks import Listener, Offer, source_for, state, use_of
-from .kept import Checked, Holder, Kept, KeptMemory, copy_of, is_whole, plain
+from .kept import Checked, Holder, Kept, KeptMemory, copy_of, is_ordinary, is_whole, plain
 from .recipes import Recipe, Use
 from .tally import Share
 
@@ -29,7 +30,7 @@ class Holding(enum.Enum):
 
     PLAIN = "nothing writes to it"
     CHECKED = "code beyond the graph could write to it, which is then an error"
-    RECIPE = "it is overwritten, so it is computed again"
+    RECIPE = "it may be overwritten, so it is computed again"
     COPY = "it is small"
     OWN = "it is a norm's vector, of which the norm makes a copy"
     NONE = "it cannot"
@@ -65,14 +66,33 @@ class _Hole:
 class _Made(NamedTuple):
     value: int
     recipes: list[Recipe]
+    checksum: Tensor | None = None  # once it has left its graph
 
 
 class Run:
-    """The recipes of one run of a graph. Whatever differs from what was planned for is kept."""
+    """The recipes of the graphs of one plan. Whatever differs from what was planned for is kept."""
 
-    def __init__(self, orders: Mapping[fx.Node, Order]) -> None:
-        self._orders = orders
+    def __init__(self) -> None:
+        self._orders: Mapping[fx.Node, Order] = {}
         self._made = weakref.WeakKeyDictionary[UntypedStorage, _Made]()
+
+    def graph(
+        self, function: Callable[..., object], orders: Mapping[fx.Node, Order], *inputs: object
+    ) -> object:
+        """Between graphs anything may write to a tensor, which then has no recipe any more."""
+        for x, made in self._made_among(inputs):
+            if made.checksum is None or not _checksum_of(x).equal(made.checksum):
+                self._made.pop(x.untyped_storage(), None)
+        self._orders = orders
+        outputs = function(self, *inputs)
+        for y, made in self._made_among(items_in(outputs, Tensor)):
+            if made.checksum is None:
+                self._made[y.untyped_storage()] = made._replace(checksum=_checksum_of(y))
+        return outputs
+
+    def _made_among(self, values: Sequence[object]) -> list[tuple[Tensor, _Made]]:
+        tensors = [x for x in values if type(x) is Tensor and is_ordinary(x)] if self._made else []
+        return [(x, made) for x in tensors if (made := self._made.get(x.untyped_storage()))]
 
     def call(
         self, node: fx.Node, function: Callable[..., object], args: Any, kwargs: Any
@@ -108,7 +128,7 @@ class Run:
 
     def _use(self, tensor: Tensor, versions: Versions) -> Use | None:
         made = self._made.get(tensor.untyped_storage())
-        if made is None or made.value not in versions:
+        if made is None or versions.get(made.value, len(made.recipes)) >= len(made.recipes):
             return None
         return made.recipes[versions[made.value]].use_for(tensor)
 
@@ -155,6 +175,10 @@ class Run:
             packed.source, use.due = use, due
             due.append(use.recipe)
             use.recipe.share.join(state.tallies)
+
+
+def _checksum_of(tensor: Tensor) -> Tensor:
+    return checksum_of_first(tensor.untyped_storage().nbytes() // tensor.itemsize, tensor)
 
 
 def _kept(tensor: Tensor, how: Holding) -> Kept | Use | None:

@@ -21,7 +21,7 @@ from .tally import Share
 _numbers = itertools.count()  # a recipe's inputs have lower ones
 
 
-class _Sighting:
+class Sighting:
     """Finds a tensor again for as long as something else keeps its memory alive and unchanged."""
 
     def __init__(self, tensor: Tensor, elements: int) -> None:
@@ -36,7 +36,9 @@ class _Sighting:
             return None
         if storage.nbytes() < self._elements * self._counter.itemsize:
             return None
-        return self._counter.new_empty(0).set_(storage, 0, (self._elements,), (1,))
+        found = self._counter.detach()
+        found.data = found.new_empty(0).set_(storage, 0, (self._elements,), (1,))
+        return found
 
 
 class Recipe:
@@ -69,7 +71,7 @@ class Recipe:
         self.elements, self._strides = output.numel(), output.stride()
         self._identity: object = (output.dtype, version_of(output))
         self._watch: Callable[[], Watch | None] = lambda: None
-        self.last: _Sighting | None = None  # where the output may still be
+        self.last: Sighting | None = None  # where the output may still be
         self._checksum: Tensor | None = None
         self._checked_in: int | None = None
         if borrowed is not None and checksums.are_at_hand(output):
@@ -141,7 +143,7 @@ class Recipe:
                 checksums.checksum_of_first(self.elements, output), self._checksum
             )
             self._checked_in = _compat.backward_pass_id()
-        self.last = None if self.is_planned else _Sighting(output, self.elements)
+        self.last = None if self.is_planned else Sighting(output, self.elements)
         return output
 
 
@@ -162,7 +164,7 @@ class Watch:
         if self.fate is Fate.OPEN:
             self.fate = self.kept.fate()
             if self.fate is Fate.OPEN and pass_has_ended:
-                self.fate, recipe.last = Fate.SEALED, _Sighting(self.kept.tensor, recipe.elements)
+                self.fate, recipe.last = Fate.SEALED, Sighting(self.kept.tensor, recipe.elements)
             if self.fate is Fate.SEALED and not recipe.gives(self.kept.tensor):
                 self.fate = Fate.CHANGED
         if self.fate is Fate.OPEN:

@@ -1,11 +1,13 @@
-"""Loads the CUDA kernels, or stands in for them with an error that says how to get them."""
+"""Loads the CUDA kernels, finds out whether they run on a GPU, and says why not."""
 
 import ctypes
+import functools
+import warnings
 from typing import NoReturn
 
 import torch
 
-from .._compat import native_op_names
+from .. import _compat
 from .cpu import library_path
 
 _LIBRARY = library_path("_ops_cuda")
@@ -42,19 +44,54 @@ def _refuse(*args: object, **kwargs: object) -> NoReturn:
     )
 
 
-def has_cuda_kernels() -> bool:
-    return _why_missing is None
+def _launch_one(device: torch.device) -> None:
+    with _compat.without_modes(), _compat.below_autograd():
+        torch.ops.torch_lrn_bn.relu.default(torch.empty(1, device=device, dtype=torch.float32))
+
+
+@functools.cache
+def _obstacle(device: torch.device) -> str | None:
+    """With its cure. Only a launch shows whether the driver and the GPU take the library's code."""
+    if _why_missing is not None:
+        return f"{_why_missing}. {_REBUILD}."
+    try:
+        _launch_one(device)
+    except RuntimeError as error:
+        if "out of memory" not in str(error):  # which would stop torch's kernels as well
+            return str(error).partition("\n")[0]
+    return None
+
+
+@functools.cache
+def _warn_once(obstacle: str) -> None:
+    warnings.warn(f"torch_lrn_bn leaves CUDA tensors to torch: {obstacle}", stacklevel=1)
+
+
+@_compat.constant_under_dynamo
+def is_left_to_torch(device: torch.device) -> bool:
+    """Of a GPU: whether the kernels cannot run on it. It says so once."""
+    if (obstacle := _obstacle(device)) is not None:
+        _warn_once(obstacle)
+    return obstacle is not None
 
 
 def cuda_status() -> str:
-    """One line that says whether there are CUDA kernels, and why not."""
-    if _why_missing is None:
-        return f"available ({_build_note()})"
-    return f"not available: {_why_missing}"
+    """One line that says whether the CUDA kernels run on each visible GPU, and why not."""
+    if _why_missing is not None:
+        return f"not available: {_why_missing}"
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    obstacles = {index: _obstacle(torch.device("cuda", index)) for index in range(count)}
+    if faults := [f"GPU {index}: {text}" for index, text in obstacles.items() if text]:
+        return f"built ({_build_note()}), but not available on {'; '.join(faults)}"
+    return (
+        f"available ({_build_note()})"
+        if count
+        else f"built ({_build_note()}); there is no GPU to try them on"
+    )
 
 
 _why_missing = _load()
 if _why_missing is not None:
     _stand_ins = torch.library.Library("torch_lrn_bn", "IMPL")
-    for _name in native_op_names():
+    for _name in _compat.native_op_names():
         _stand_ins.impl(_name, _refuse, "CUDA")

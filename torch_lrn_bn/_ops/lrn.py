@@ -31,7 +31,7 @@ class LRNFunction(OpFunction):
         ctx.rest = tuple(options)
         if is_saving():
             offer_recipe(
-                ctx.next_functions,
+                ctx,
                 output,
                 lambda x: call_below_autograd(_lrn, x, *options),
                 x,

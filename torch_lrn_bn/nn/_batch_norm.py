@@ -19,6 +19,7 @@ from ._fx import record_as_leaf, trace_in_either_mode
 from ._keras import layer_from_keras
 from ._layouts import laid_out_as_by_torch
 from ._namesake import Namesake
+from ._norm import has_no_kernels
 from ._torch_exceptions import guard_against_converters
 
 
@@ -127,6 +128,8 @@ class DropInBatchNorm(BatchNormBase):
         if self.eps < 0:  # whose error depends on torch's version
             vector = torch.ones(1)
             F.batch_norm(torch.zeros(2, 1), vector, vector.clone(), training=of_batch, eps=self.eps)
+        if has_no_kernels(x):
+            return True
         if not is_leaving_training(training):
             return False
         # torch's op can do none of these in a graph.
@@ -141,9 +144,12 @@ class DropInBatchNorm(BatchNormBase):
             record_running_module_as(
                 next(c for c in type(self).__mro__ if not c.__module__.startswith("torch_lrn_bn."))
             )
-        training = self.training and not self.frozen
+        training, momentum = self.training and not self.frozen, self.momentum
+        if training and self._peers() is not None:
+            return torch.nn.SyncBatchNorm.forward(self, x)  # type: ignore[arg-type]
         if training and self.track_running_stats and self.num_batches_tracked is not None:
             self.num_batches_tracked.add_(1)
+            momentum = 1 / float(self.num_batches_tracked) if momentum is None else momentum
         weight, bias, mean, variance, _ = self._tensors()
         if training and not self.track_running_stats:
             mean = variance = None
@@ -152,8 +158,7 @@ class DropInBatchNorm(BatchNormBase):
         if mean is not None:  # torch wants one dtype for all four
             weight, bias = (v if v is None else cast(v, mean.dtype) for v in (weight, bias))
         of_batch = training or mean is None
-        momentum = 0.0 if self.momentum is None else self.momentum
-        return F.batch_norm(x, mean, variance, weight, bias, of_batch, momentum, self.eps)
+        return F.batch_norm(x, mean, variance, weight, bias, of_batch, momentum or 0.0, self.eps)
 
     def _check_batch(self, x: Tensor, channel_dim: int) -> None:
         channels = x.shape[channel_dim]

@@ -21,7 +21,7 @@ from .._ops.norm.tail import NO_TAIL, Tail
 from .._ops.sync_batch_norm import SyncBatchNorm
 from ._fx import refuse_scripting
 from ._layouts import has_torchs_layout
-from ._norm import NormLayer, check_channels
+from ._norm import NormLayer, check_channels, has_no_kernels
 from ._torch_exceptions import guard_against_converters
 
 _Self = TypeVar("_Self", bound="BatchNormBase")
@@ -69,7 +69,7 @@ class BatchNormBase(NormLayer, _compat.BatchNorm):
 
         Between other layers Python runs from cold caches, so each call saved here shows.
         """
-        if type(x) is not Tensor or is_dynamo_compiling():
+        if type(x) is not Tensor or is_dynamo_compiling() or (x.is_cuda and has_no_kernels(x)):
             return None
         try:
             weight, bias = _get_parameters(parameters_of(self))

@@ -13,9 +13,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx import Proxy
 
 from .. import _compat
-from .._native.cuda import has_cuda_kernels
 from .._ops.activations import DEFAULT_SLOPE
-from .._ops.arguments import FLOATS, NARROW, channel_dim_of, promote_under_autocast
+from .._ops.arguments import FLOATS, NARROW, channel_dim_of, is_autocast, promote_under_autocast
 from .._ops.batch_norm import BatchNorm
 from .._ops.group_norm import GroupNorm as _GroupNorm
 from .._ops.group_norm import InstanceNorm
@@ -27,9 +26,10 @@ from ._fused import FusedLayer, check_options
 from ._fx import record_as_leaf, refuse_scripting
 from ._layouts import laid_out_as_by_group_norm, laid_out_as_by_instance_norm
 from ._namesake import Namesake
-from ._norm import NormLayer, check_channels
+from ._norm import NormLayer, check_channels, has_no_kernels
 
 _INSTANCE_NORM = Namesake(_compat.InstanceNorm, "instance_norm")
+_WIDENED_ON = ("cuda",)  # where autocast runs torch's group norm in float32
 
 
 class FusedGroupNorm(FusedLayer, torch.nn.GroupNorm):
@@ -99,7 +99,7 @@ def _kernels_take(x: Tensor, eps: float, *vectors: Tensor | None) -> bool:
         return False
     if not (isinstance(x, Tensor) and _is_ordinary(x) and x.layout == torch.strided):
         return False
-    if not (x.is_cpu or (x.is_cuda and (has_cuda_kernels() or _compat.is_plain_fake(x)))):
+    if not (x.is_cpu or (x.is_cuda and not has_no_kernels(x))):
         return False
     if x.dtype not in FLOATS or x.dim() < 2 or x.numel() == 0 or not 0 <= eps < math.inf:
         return False
@@ -138,7 +138,7 @@ class GroupNorm(NormLayer, torch.nn.GroupNorm):
             return None
         if groups < 1 or x.shape[1] % groups != 0 or x.numel() == groups:
             return None
-        widens = x.is_cuda and x.dtype in NARROW and torch.is_autocast_enabled("cuda")
+        widens = x.dtype in NARROW and x.device.type in _WIDENED_ON and is_autocast(x)
         norm = _GroupNorm(self.eps, 1, True, UNTRACKED, groups, widens)
         return NormCall(laid_out_as_by_group_norm(x), weight, bias, norm, NO_TAIL)
 

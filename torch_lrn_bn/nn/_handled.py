@@ -25,7 +25,7 @@ from ._fx import record_as_leaf, refuse_scripting
 from ._group_norm import GroupNorm
 from ._layouts import laid_out_as_by_torch, plainly_contiguous
 from ._namesake import Namesake
-from ._norm import NormLayer
+from ._norm import NormLayer, has_no_kernels
 from ._sync_batch_norm import SyncBatchNorm
 
 
@@ -185,7 +185,7 @@ class _Frozen(Handled):
 
     def _call_or_none(self: Any, x: Tensor) -> NormCall | None:
         weight, bias, mean, variance = self.weight, self.bias, self.running_mean, self.running_var
-        if not isinstance(x, Tensor) or is_leaving_training(False):
+        if not isinstance(x, Tensor) or is_leaving_training(False) or has_no_kernels(x):
             return None
         fits = x.dim() == 4 and x.shape[1] == weight.shape[0] and x.is_floating_point()
         if not fits or not weight.dtype == bias.dtype == mean.dtype == variance.dtype:

@@ -11,6 +11,7 @@ from .._ops.lrn import call_lrn, options_of_torchs
 from ._fx import record_as_leaf, refuse_scripting
 from ._layouts import plainly_contiguous
 from ._namesake import Namesake
+from ._norm import has_no_kernels
 
 _TORCHS = Namesake(torch.nn.LocalResponseNorm, "local_response_norm")
 
@@ -106,7 +107,7 @@ class LocalResponseNorm(torch.nn.LocalResponseNorm):
         super().__init__(size, alpha, beta, k)
 
     def forward(self, input: Tensor) -> Tensor:
-        if _TORCHS.is_patched():
+        if _TORCHS.is_patched() or has_no_kernels(input):
             return super().forward(input)
         if isinstance(input, Proxy) and (node := record_as_leaf(self, input)) is not None:
             return node

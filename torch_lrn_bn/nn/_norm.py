@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Protocol
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .._compat import parameters_of
+from .._compat import is_plain_fake, parameters_of
+from .._native.cuda import is_left_to_torch
 from .._ops.norm.call import as_plain_tuples, run
 from .._ops.norm.kind import NormCall
 from .._ops.norm.tail import NO_TAIL, Tail
@@ -56,6 +57,13 @@ class NormLayer(nn.Module):
 
             return run_in_graph(*as_plain_tuples(call))
         return run(call) if self._plan is None else self._plan.run(self, call)
+
+
+def has_no_kernels(x: object) -> bool:
+    """Whether a drop-in has to leave it to torch, as it lies on a GPU that they do not run on."""
+    if not (isinstance(x, Tensor) and x.is_cuda) or is_plain_fake(x):
+        return False
+    return is_left_to_torch(x.device)
 
 
 def check_channels(

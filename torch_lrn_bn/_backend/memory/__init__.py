@@ -66,6 +66,11 @@ def _is_symbolic(example: object) -> bool:
     return is_strided and any(map(_is_symbolic, (*example.shape, *example.stride())))
 
 
+def records_gradients(graph: fx.Graph) -> bool:
+    outputs = items_in(list(map(value_of, graph.output_node().all_input_nodes)), Tensor)
+    return any(output.requires_grad for output in outputs)
+
+
 class Planned:
     """Runs a rewritten graph as it is, or by a plan."""
 
@@ -81,8 +86,7 @@ class Planned:
         self._state = {index for index, is_held in enumerate(held) if is_held}
         examples = map(value_of, graph.find_nodes(op="placeholder"))
         self._symbolic = [index for index, example in enumerate(examples) if _is_symbolic(example)]
-        outputs = items_in(list(map(value_of, graph.output_node().all_input_nodes)), Tensor)
-        self._records = any(output.requires_grad for output in outputs)
+        self._records = records_gradients(graph)
         self._has_a_transform = any(map(_compat.disables_hooks, graph.nodes))
         tensors = items_in(list(map(value_of, graph.nodes)), Tensor)
         sizes = (size for x in tensors if x.requires_grad and not x.is_nested for size in x.shape)
@@ -104,8 +108,8 @@ class Planned:
                 twin.args = (run, *twin.args)
         return fx.GraphModule(module, graph).forward
 
-    def _run(self, orders: Orders, inputs: Sequence[object]) -> object:
-        return self._following(Run(orders), *inputs) if orders else self._plain(*inputs)
+    def _run(self, run: Run, orders: Orders, inputs: Sequence[object]) -> object:
+        return run.graph(self._following, orders, *inputs) if orders else self._plain(*inputs)
 
     def _visit(self, observer: Observer, inputs: Sequence[object], given: Container[int]) -> Visit:
         stock = self._stock or self._program
@@ -128,13 +132,13 @@ class Planned:
 
     def maybe_saving(self, *inputs: object) -> object:
         """Inside `save_memory`, the plan for the first shapes serves all."""
-        if not (open_blocks and self._records and is_saving() and all(map(is_ordinary, inputs))):
+        if not (open_blocks and is_saving() and all(map(is_ordinary, inputs))):
             return self._plain(*inputs)
         if self._saving is None:
             self._saving = self._plan_alone(inputs, repeats_products=False)
         orders, report = self._saving
         record_plan(self._program.name, report)
-        return self._run(orders, inputs)
+        return self._run(Run(), orders, inputs)
 
     def within(self, budget: Budget, is_whole: bool, *inputs: object) -> object:
         if not torch.is_grad_enabled() and not self._records:
@@ -159,7 +163,9 @@ class Planned:
             call.plan()
         orders = self._lean_orders(shapes, inputs) if call.is_learning else stop.orders
         with Block() if orders or call.is_learning else contextlib.nullcontext():
-            outputs = self._run(orders, inputs)
+            outputs = self._run(Run() if call.is_learning else call.run, orders, inputs)
+        if not is_whole:
+            call.observer.note_weights(inputs)
         call.leave(outputs)
         return outputs
 

@@ -21,13 +21,13 @@ from ..._graph.backend_report import record_plan
 from ..._graph.report import PlanReport
 from ..._memory.budget import Budget
 from ..._memory.calls import items_in
-from ..._memory.orders import Order
+from ..._memory.orders import Order, Run
 from . import planner
 from .description import Description
 from .joining import describe
 from .probes import apart
 from .schedule import Moments, Schedule
-from .visits import Observer, Output, Visit
+from .visits import Lifetimes, Observer, Output, Visit
 
 _Item = TypeVar("_Item")
 Orders = Mapping[fx.Node, Order]
@@ -61,6 +61,7 @@ class Call:
     def __init__(self, budget: Budget) -> None:
         self.budget, self.observer = budget, Observer()
         self.stops: list[Stop] = []
+        self.run = Run()
         self._new: list[tuple[dict[Hashable, Stop], Hashable, Stop]] = []
         self._in_use: set[Output] | None = None
         self.is_planned = self.is_alone = False
@@ -70,7 +71,7 @@ class Call:
         return bool(self._new)
 
     def end(self) -> None:
-        self._in_use = self.observer.outputs_in_use()
+        self._in_use, self.run = self.observer.outputs_in_use(), Run()
 
     def arrive(
         self, firsts: dict[Hashable, Stop], key: Hashable, visit: Callable[[], Visit]
@@ -100,7 +101,8 @@ class Call:
         """A plan that was made for other calls with the same beginning only gets leaner."""
         new, self._new = self._new, []
         in_use = self.observer.outputs_in_use() if self._in_use is None else self._in_use
-        apart(functools.partial(_plan, self.stops, in_use, self.budget))
+        lifetimes = self.observer.lifetimes(in_use)
+        apart(functools.partial(_plan, self.stops, lifetimes, self.budget))
         for known, key, stop in new:
             remember(known, key, stop)
         if report := self.stops[-1].report:
@@ -123,12 +125,12 @@ def running_call(budget: Budget) -> Call:
     return calls[budget]
 
 
-def _plan(stops: Sequence[Stop], in_use: set[Output], budget: Budget) -> None:
+def _plan(stops: Sequence[Stop], lifetimes: Lifetimes, budget: Budget) -> None:
     visits = [stop.visit for stop in stops]
-    description, size = describe(visits, in_use), budget.size
+    description, size = describe(visits, lifetimes), budget.size
     step, end = description.step, len(description.step.held)
     if budget.share is not None:
-        stock = describe(visits, in_use, of_stock=True).step
+        stock = describe(visits, lifetimes, of_stock=True).step
         size = int(budget.share * max(Schedule(stock, [()] * len(stock.values)).memory()))
     margin = _MARGINS[any(e.form.device.type != "cpu" for v in description.events for e in v.edges)]
     earlier = [tuple(end - moment for moment in again) for stop in stops for again in stop.again]
@@ -146,7 +148,9 @@ def _plan(stops: Sequence[Stop], in_use: set[Output], budget: Budget) -> None:
     orders = description.orders(plan)
     for position, stop in enumerate(stops):
         stop.orders = orders.get(position, {})
-        stop.again = [tuple(end - m for m in plan[v]) for v in description.values_of(position)]
+        own = description.moments_until(position)  # other graphs may follow next time
+        plans = (plan[value] for value in description.values_of(position))
+        stop.again = [tuple(end - moment for moment in again if moment in own) for again in plans]
     stops[-1].report = report_of(description, schedule, peak, size)
 
 

@@ -52,6 +52,7 @@ class Description:
     outputs: Those that get a gradient from the loss.
     is_cautious: Whether it errs towards more memory, or else towards less.
     repeats_products: Whether convolutions and matrix products may run again.
+    crosses_graphs: Whether what passes between graphs may be computed again.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class Description:
         outputs: Sequence[Edge],
         is_cautious: bool = True,
         repeats_products: bool = True,
+        crosses_graphs: bool = False,
     ) -> None:
         self.events, self._repeats_products = events, repeats_products
         self._loss, self._end = len(events), 2 * len(events)
@@ -74,6 +76,8 @@ class Description:
         tried = [e for e, turn in zip(events, reversed(turns), strict=True) if e.call and turn.runs]
         self._surely_saved = {content for event in tried for content in event.saved}
         self._written = {event.contents[n] for event in events for n in event.overwritten}
+        self._crosses_graphs = crosses_graphs and repeats_products
+        self._astray = {content for event in events for content in _beyond_reach(event)}
         self._origins: dict[Content, _Origin] = {}
         self._holdings: dict[int, list[Holding]] = {}
         self._overwritten: set[Content] = set()
@@ -133,9 +137,10 @@ class Description:
             is_inner = placed.memory >= count and all(placed.memory != r.memory for r in results)
             if is_inner and placed.is_whole and not _is_a_cached_cast(event, placed):
                 origins.setdefault(event.contents[placed.memory], _Origin(number, False, index))
-        for index, placed in enumerate(results if facts.is_private else ()):
+        for index, placed in enumerate(results):
             content = event.overwritten.get(placed.memory) or event.contents[placed.memory]
-            if placed.is_whole and content.born == number and content.size:
+            is_ours = facts.is_private or (facts.is_followed and self._may_cross(content))
+            if is_ours and placed.is_whole and content.born == number and content.size:
                 origins[content] = _Origin(number, True, index)
         if not origins:
             return
@@ -149,23 +154,26 @@ class Description:
                 if how in (Holding.COPY, Holding.OWN):
                     self._hold(number, self._end - number, edge.form.extent)
 
+    def _may_cross(self, content: Content) -> bool:
+        is_shared = content.outlives_the_call or content in self._astray or content in self._written
+        return self._crosses_graphs and not is_shared
+
     def _holding(self, event: Event, operand: int, size: int) -> Holding:
         """How a recipe of that size gets an operand."""
         facts, node = event.facts, event.nodes[operand]
         content, form = event.contents[operand], event.edges[operand].form
         if facts.is_norm and event.node and not _is_an_image_of(event.node, node):
             return Holding.OWN
-        is_private, is_overwritten = facts.operands[node]
+        is_private, is_overwritten, _ = facts.operands[node]
         if is_private and not is_overwritten:
             return Holding.PLAIN
         is_product = facts.name in PRODUCTS
         is_small = 16 * form.extent <= size and not (is_product and len(form.shape) > 1)
         if is_small and operand not in event.overwritten:
             return Holding.COPY
-        if is_private:
-            can_compute = content in self._origins and content not in self._needs
-            return Holding.RECIPE if can_compute else Holding.NONE
-        if content in self._written:
+        if content in self._origins and content not in self._needs:
+            return Holding.RECIPE
+        if is_private or content in self._written:
             return Holding.NONE
         # Stock's backward needs these unchanged as well, so a change may be an error.
         if self._repeats_products:
@@ -179,6 +187,11 @@ class Description:
         facts = self.events[min(moment, self._end - moment)].facts
         where = f" in {facts.layer}" if facts.layer else ""
         return f"the {'backward' if moment > self._loss else 'forward'} pass of {facts.name}{where}"
+
+    def moments_until(self, position: int) -> range:
+        """Of the backward passes of the graphs up to that one."""
+        count = sum(event.position <= position for event in self.events)
+        return range(self._end - count + 1, self._end + 1)
 
     def values_of(self, position: int) -> list[int]:
         """Those of a graph, and of the uncompiled code before it."""
@@ -216,8 +229,19 @@ class Description:
                     event.facts.is_norm,
                     self.is_left_to_the_hooks(number),
                 )
-        busy = {self.events[number].position for number, made in products.items() if made}
+        busy = {
+            at for at, each in orders.items() if any(o.products or o.saved for o in each.values())
+        }
         return {at: each for at, each in orders.items() if at in busy or not self._repeats_products}
+
+
+def _beyond_reach(event: Event) -> list[Content]:
+    """The operands that a recipe cannot stand in for."""
+    if event.node is None:
+        return event.saved
+    pairs = zip(event.nodes, event.contents, strict=False)
+    facts = event.facts.operands
+    return [content for node, content in pairs if node not in facts or not facts[node].is_followed]
 
 
 def _is_an_image_of(norm: fx.Node, operand: fx.Node) -> bool:

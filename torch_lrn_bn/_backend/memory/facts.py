@@ -36,6 +36,7 @@ _UNREPEATABLE = DROPOUTS | names(
 class Operand(NamedTuple):
     is_private: bool  # only calls with known effects have its memory
     is_overwritten: bool  # if so: by this call or a later one
+    is_followed: bool  # no call with unknown effects gets its memory in this graph
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Facts:
     is_pure: bool = False  # calling it again gives the same bits, and does nothing else
     is_norm: bool = False  # it offers a way to compute its output again
     is_private: bool = False  # its result's memory
+    is_followed: bool = False  # likewise
     operands: dict[fx.Node, Operand] = field(default_factory=dict)
 
 
@@ -114,7 +116,9 @@ def facts_of(module: fx.GraphModule) -> dict[fx.Node, Facts]:
     for node, effect in accesses.effects.items():
         operands = {
             operand: Operand(
-                accesses.is_private(operand), not accesses.stays_unchanged(operand, node.prev)
+                accesses.is_private(operand),
+                not accesses.stays_unchanged(operand, node.prev),
+                accesses.is_followed(operand),
             )
             for operand in items_in((node.args, node.kwargs), fx.Node)
         }
@@ -123,6 +127,7 @@ def facts_of(module: fx.GraphModule) -> dict[fx.Node, Facts]:
             plain,
             is_known=effect is not Effect.UNKNOWN,
             is_private=accesses.is_private(node),
+            is_followed=accesses.is_followed(node),
             operands=operands,
         )
     return facts

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from .probes import Backward, Form, probe
-from .sketch import Edge, Event
+from .sketch import Edge, Event, guess
 
 
 @dataclass(eq=False)
@@ -59,7 +60,7 @@ class _Gradients:
                 self.bytes += edge.form.nbytes
         return most
 
-    def turn(self, event: Event) -> Turn:
+    def turn(self, event: Event, is_guessed: bool) -> Turn:
         held = self.bytes
         incoming = [self._waiting.pop(edge, None) for edge in event.outputs]
         aliased = [
@@ -72,14 +73,21 @@ class _Gradients:
             incoming = [
                 own or dense(e.form) for own, e in zip(incoming, event.outputs, strict=True)
             ]
-        backward = _backward(event, tuple(gradient and gradient.form for gradient in incoming))
+        forms = tuple(gradient and gradient.form for gradient in incoming)
+        backward = _guessed(event) if is_guessed else _backward(event, forms)
         blocks = [gradient.block if gradient else _Block(0) for gradient in incoming]
         blocks += map(_Block, backward.sizes)
         arriving = [(old, dense(old.form)) for old, _ in aliased if old.form.requires_grad]
         for edge, placed in zip(event.edges, backward.gradients, strict=True):
             arriving += [(edge, _Gradient(placed.form, blocks[placed.memory]))] if placed else []
-        # A call that copies its gradient into another layout may free the original meanwhile.
-        work = backward.peak if self._is_cautious else min(backward.peak, event.probe.backward.peak)
+        work = backward.peak
+        if not self._is_cautious:  # a call may free a gradient once it has copied it
+            pairs = zip(forms, event.outputs, strict=True)
+            work -= sum(
+                f.nbytes
+                for f, edge in pairs
+                if f and f != edge.form.gradient and f.extent == f.nbytes
+            )
         if event.aliases and self._is_cautious:  # a write to a view copies its base's gradient
             work += 2 * max(old.form.nbytes for old, _ in event.aliases)
         for gradient in taken:
@@ -94,11 +102,22 @@ def dense(form: Form) -> _Gradient:
 def _backward(event: Event, incoming: tuple[Form | None, ...]) -> Backward:
     if event.call is None or incoming == event.probe.incoming:
         return event.probe.backward
-    return (probe(event.call, incoming) or event.probe).backward
+    found = probe(event.call, incoming)
+    if found is None:
+        return event.probe.backward if event.probe.incoming else _guessed(event)
+    return found.backward
+
+
+def _guessed(event: Event) -> Backward:
+    found = guess([edge.form for edge in event.edges], [edge.form for edge in event.outputs])
+    return found.backward._replace(peak=0)
 
 
 def turns_of(events: Sequence[Event], outputs: Iterable[Edge], is_cautious: bool) -> list[Turn]:
     """In the order of the backward pass, which is that of the events reversed."""
     gradients = _Gradients(is_cautious)
     gradients.give([(edge, dense(edge.form)) for edge in outputs if edge.form.requires_grad])
-    return [gradients.turn(event) for event in reversed(events)]
+    # Trying a call takes time. Once a quarter is freed, a low estimate can do without it.
+    left = list(accumulate(sum(event.probe.sizes) for event in events))
+    pairs = reversed(list(zip(events, left, strict=True)))
+    return [gradients.turn(e, not is_cautious and made < 0.75 * left[-1]) for e, made in pairs]

@@ -1,6 +1,6 @@
 """Joins the graphs of one compiled call into the description of one step."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from ..._memory.calls import items_in
@@ -8,14 +8,15 @@ from .description import Description
 from .facts import Facts
 from .probes import Placed
 from .sketch import Edge, Event, Forward, Memory, Sketch, given, guess
-from .visits import Gap, Output, Seen, Visit
+from .visits import Gap, Lifetimes, Output, Seen, Visit
 
 _UNCOMPILED = Facts("uncompiled code", "", None, None)
+_UNKNOWN = Lifetimes()
 
 
 class _Joined(Forward):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, tries_backward: bool) -> None:
+        super().__init__(tries_backward)
         self.tensors: dict[Hashable, Sketch] = {}
         self.memories: dict[Hashable, Memory] = {}
 
@@ -56,16 +57,18 @@ class _Joined(Forward):
 
 def describe(
     visits: Sequence[Visit],
-    in_use: Collection[Output] = (),
+    lifetimes: Lifetimes = _UNKNOWN,
     of_stock: bool = False,
     repeats_products: bool = True,
 ) -> Description:
-    """`in_use` are the outputs that outlast the call. Stock's step errs towards less memory."""
-    forward, outputs, taken = _Joined(), dict[Output, Sketch](), set[Hashable]()
+    """Stock's step errs towards less memory."""
+    forward, outputs, taken = _Joined(not of_stock), dict[Output, Sketch](), set[Hashable]()
+    starts: list[int] = []  # each graph's first event
     for position, visit in enumerate(visits):
         forward.position = position
         if visit.gap.results and not (of_stock and not visit.gap.operands):
             forward.add_gap(visit.gap)
+        starts.append(len(forward.events))
         inputs = [forward.sketch_of(x) if isinstance(x, Seen) else x for x in visit.inputs]
         taken.update(x.tensor for x in (*visit.inputs, *visit.gap.operands) if isinstance(x, Seen))
         program = visit.stock if of_stock else visit.program
@@ -74,10 +77,16 @@ def describe(
         for index, sketch in enumerate(items_in(results, Sketch)):
             outputs[position, index] = sketch
             forward.name((position, index), sketch)
-    for memory in () if of_stock else forward.memories.values():  # the caller's variables
-        memory.content.last_use = len(forward.events) - 1
-    final = [sketch for name, sketch in outputs.items() if name in in_use or name not in taken]
+    starts.append(len(forward.events))
+    for name, memory in () if of_stock else forward.memories.items():  # the caller's variables
+        content, until = memory.content, lifetimes.ends.get(name, len(visits))
+        content.last_use = max(content.last_use, starts[until] - 1)
+    final = [
+        sketch for name, sketch in outputs.items() if name in lifetimes.in_use or name not in taken
+    ]
     for sketch in final:
         sketch.memory.content.outlives_the_call = True
     edges = list(dict.fromkeys(sketch.edge for sketch in final))
-    return Description(forward.events, edges, not of_stock, repeats_products)
+    return Description(
+        forward.events, edges, not of_stock, repeats_products, lifetimes.keeps_weights
+    )

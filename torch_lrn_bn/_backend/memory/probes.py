@@ -199,7 +199,7 @@ def _try(call: Call, incoming: tuple[Form | None, ...] | None) -> Probe:
     if incoming is None:
         incoming = tuple(Form.of(y).gradient if y.requires_grad else None for y in outputs)
     given = [None if form is None else _filled(form) for form in incoming]
-    pairs = [(y, dy) for y, dy in zip(outputs, given, strict=True) if dy is not None]
+    pairs = [(y, dy) for y, dy in zip(outputs, given, strict=False) if dy is not None]
     if pairs:
         with record_function("backward"):
             torch.autograd.backward([y for y, _ in pairs], [dy for _, dy in pairs])
@@ -212,7 +212,10 @@ def _try(call: Call, incoming: tuple[Form | None, ...] | None) -> Probe:
 
 @functools.lru_cache(maxsize=8192)
 def probe(call: Call, incoming: tuple[Form | None, ...] | None = None) -> Probe | None:
-    """None if the call refuses the stand-ins. By default, gradients lie as the outputs do."""
+    """None if the call refuses the stand-ins. By default, gradients lie as the outputs do.
+
+    With none at all, it tries only the forward call.
+    """
     generators = ScratchTorchGenerators() if call.may_draw else contextlib.nullcontext()
     with generators, _compat.allocations_by_range(("forward", "backward")) as changes:
         try:

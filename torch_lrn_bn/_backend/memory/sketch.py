@@ -92,7 +92,8 @@ def guess(operands: Sequence[Form], result: object) -> Probe:
 
 
 class Forward:
-    def __init__(self) -> None:
+    def __init__(self, tries_backward: bool) -> None:
+        self._incoming = None if tries_backward else ()
         self.events: list[Event] = []
         self.position = 0
         self._sizes: list[tuple[object, int]] = []  # of the running graph's symbols
@@ -132,7 +133,7 @@ class Forward:
         forms, call, found = [sketch.edge.form for sketch in operands], None, None
         if facts.function is not None:
             call = Call.of(facts.function, with_items(arguments, Sketch, forms), facts.may_draw)
-            found = probe(call)
+            found = probe(call, self._incoming)
         if found is None:
             call, found = None, guess(forms, self._example(facts))
         if not found.sizes and not found.written and not items_in(found.result, Placed):

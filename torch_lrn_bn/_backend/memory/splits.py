@@ -9,6 +9,7 @@ from torch import Tensor, fx
 
 from ..._graph.calls import is_torchs, name_of_call, step_of
 from ..._ops.norm.call import from_plain_tuples, run_in_graph
+from ..._ops.norm.steps import IDENTITY
 from ..effects import EFFECT, Effect, effect_of
 from ..recognise import named_arguments
 from ..values import tensor_of, value_of
@@ -74,8 +75,11 @@ def _split_cast(node: fx.Node) -> None:
     x, dtype = tensor_of(source), value_of(node).dtype
     if x is None or x.dtype == dtype or (x.is_leaf and x.requires_grad):  # that cast is cached
         return
-    if source.target is run_in_graph:
-        call = from_plain_tuples(*source.args)
+    origin = source
+    while step_of(origin) is IDENTITY:
+        origin = origin.args[0]
+    if origin.target is run_in_graph:
+        call = from_plain_tuples(*origin.args)
         if not call.norm.widens and getattr(value_of(call.x), "dtype", None) == dtype:
             return  # the norm gives that dtype already
     node.update_arg(0, _add(node, _cast, source, dtype))

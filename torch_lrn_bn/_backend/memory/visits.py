@@ -51,6 +51,12 @@ class Visit(NamedTuple):
     gap: Gap = Gap((), (), ())
 
 
+class Lifetimes(NamedTuple):
+    in_use: Container[Output] = ()  # beyond the call
+    ends: Mapping[Hashable, int] = {}  # by output: a graph before which the program let go of it
+    keeps_weights: bool = True  # FSDP frees a graph's weights until its own backward pass
+
+
 class Observer:
     """Follows the tensors that go from one graph of a call to another."""
 
@@ -60,9 +66,13 @@ class Observer:
         self._memories = weakref.WeakKeyDictionary[UntypedStorage, Hashable | None]()
         self._edges: dict[tuple[int, int], Seen] = {}  # by sequence number and output
         self._walked: set[int] = set()
-        self._outputs: dict[Output, weakref.ref[Tensor]] = {}
+        self._outputs: dict[Output, weakref.ref[Tensor]] = {}  # that may still be in use
+        self._ends: dict[Hashable, int] = {}
+        self._weights: list[weakref.ref[UntypedStorage]] = []
+        self._position = 0
 
     def note_outputs(self, position: int, outputs: object) -> None:
+        self._position = position + 1
         for index, tensor in enumerate(items_in(outputs, Tensor)):
             if plain(tensor) is not None:
                 self._outputs[position, index] = weakref.ref(tensor)
@@ -80,6 +90,14 @@ class Observer:
     def outputs_in_use(self) -> set[Output]:
         return {output for output, tensor in self._outputs.items() if tensor() is not None}
 
+    def lifetimes(self, in_use: set[Output]) -> Lifetimes:
+        storages = (storage for reference in self._weights if (storage := reference()) is not None)
+        return Lifetimes(in_use, self._ends, all(storage.nbytes() for storage in storages))
+
+    def note_weights(self, inputs: Sequence[object]) -> None:
+        weights = (x for x in inputs if type(x) is nn.Parameter and x.dim() > 1 and x.numel())
+        self._weights += (weakref.ref(x.untyped_storage()) for x in weights)
+
     def note_given(self, arguments: Sequence[Tensor]) -> None:
         """Those of the compiled call, which are no part of its memory."""
         for x in filter(is_ordinary, arguments):
@@ -94,6 +112,9 @@ class Observer:
 
     def see(self, inputs: Sequence[object], given: Container[int]) -> tuple[list[object], Gap]:
         """A graph's inputs, as it is about to run. The call has not made those at `given`."""
+        for output in self._outputs.keys() - self.outputs_in_use():
+            self._ends[output] = self._position
+            del self._outputs[output]
         seen, results, roots = list(inputs), list[Seen](), list[Node]()
         for index, x in enumerate(inputs):
             if not isinstance(x, Tensor):

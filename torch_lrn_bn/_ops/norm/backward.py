@@ -68,7 +68,7 @@ def _offer_recipe(
         again = Tail(side_input, slopes, activation, negative_slope)
         return norm.output(NormCall(x, scale, offset, norm, again), mean, variance)
 
-    offer_recipe(ctx.next_functions, y, compute, call.x, side_input, saves)
+    offer_recipe(ctx, y, compute, call.x, side_input, saves)
 
 
 def gradients(ctx: Context, dy: Tensor) -> Gradients:
