@@ -34,7 +34,7 @@ def inductor_within(budget: float) -> Route:
 
 
 STOCK, CONVERT, BACKEND = AS_IT_IS, converted("convert"), compiled("backend")
-SAVING = compiled("save_memory", save_memory=True)
+SAVING = compiled("backend + save_memory", save_memory=True)
 # As a function, since a checkout that was only built in place has no entry points.
 WITH_INDUCTOR = Route("backend with Inductor", _through(_backend.with_inductor), compiles=True)
 INDUCTOR = Route("Inductor", _through("inductor"), compiles=True)

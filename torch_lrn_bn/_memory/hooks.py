@@ -15,7 +15,7 @@ from .kept import Fate, Holder, Kept, KeptMemory, is_kept, is_whole, plain
 from .recipes import Recipe, Use, Watch
 from .tally import Tally, give_deferred_notices
 
-OUTPUT = "torch_lrn_bn.output"  # in the metadata of a norm's node: a Sighting and strides
+RECIPE = "torch_lrn_bn.recipe"  # in the metadata of a norm's node: a weak reference
 
 
 @dataclass
@@ -84,11 +84,12 @@ def _use_of_a_cast(tensor: Tensor, memory: Tensor) -> Use | None:
     node = tensor.grad_fn
     if node is None or node.name() != "ToCopyBackward0" or not is_whole(memory):
         return None
-    sighting, strides = getattr(node.next_functions[0][0], "metadata", {}).get(OUTPUT, (None, None))
-    output = sighting.find() if strides == memory.stride() else None
+    reference = getattr(node.next_functions[0][0], "metadata", {}).get(RECIPE)
+    norm = reference() if reference else None
+    output = norm.original.find() if norm and norm.strides == memory.stride() else None
     if output is None or output.device != memory.device:
         return None
-    if (source := use_of(output.as_strided(memory.shape, strides).detach())) is None:
+    if (source := use_of(output.as_strided(memory.shape, memory.stride()).detach())) is None:
         return None
     recipe = Recipe(memory, functools.partial(Tensor.to, dtype=memory.dtype), [source], [source])
     state.recipes[memory.untyped_storage()] = weakref.ref(recipe)

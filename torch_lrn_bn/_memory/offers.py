@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .hooks import OUTPUT, Offer, note, state, use_of
+from .hooks import RECIPE, Offer, note, state, use_of
 from .kept import Borrowed, Holder, KeptMemory, is_kept, plain
 from .recipes import Recipe, Sighting
 
@@ -58,4 +58,5 @@ def offer_recipe(
             inputs.append(use or (Borrowed(side) if borrows else KeptMemory(side, Holder.OTHER)))
         state.newest = Recipe(output, compute, inputs, inputs[1:] if borrows else [])
         state.recipes[output.untyped_storage()] = weakref.ref(state.newest)
-        node.metadata[OUTPUT] = (Sighting(output, output.numel()), output.stride())
+        state.newest.original = Sighting(output, output.numel())
+        node.metadata[RECIPE] = weakref.ref(state.newest)

@@ -68,9 +68,10 @@ class Recipe:
         self.uses: weakref.WeakSet[Use] = weakref.WeakSet()
         self.waiting: weakref.WeakSet[Use] = weakref.WeakSet()
         self.output: Tensor | None = None
-        self.elements, self._strides = output.numel(), output.stride()
+        self.elements, self.strides = output.numel(), output.stride()
         self._identity: object = (output.dtype, version_of(output))
         self._watch: Callable[[], Watch | None] = lambda: None
+        self.original: Sighting | None = None  # of a norm's output, for a cast of it
         self.last: Sighting | None = None  # where the output may still be
         self._checksum: Tensor | None = None
         self._checked_in: int | None = None
@@ -135,8 +136,8 @@ class Recipe:
                 return found
         output = self.compute(*(saved.get() for saved in self.inputs))
         output = output if type(output) is Tensor else output.as_subclass(Tensor)
-        if output.stride() != self._strides:  # torch may take another kernel without grad mode
-            output = output.new_empty_strided(output.shape, self._strides).copy_(output)
+        if output.stride() != self.strides:  # torch may take another kernel without grad mode
+            output = output.new_empty_strided(output.shape, self.strides).copy_(output)
         is_checked = _compat.is_in_backward() and self._checked_in == _compat.backward_pass_id()
         if self._checksum is not None and not is_checked:
             checksums.require_same(

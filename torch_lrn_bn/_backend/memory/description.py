@@ -71,7 +71,7 @@ class Description:
             for content in event.saved:
                 if turn.runs:
                     self._needs[content].add(self._end - number)
-                elif is_cautious:  # the program may hold on to that dead end
+                elif is_cautious and repeats_products:  # a budget's program may hold a dead end
                     content.last_use = self._end
         tried = [e for e, turn in zip(events, reversed(turns), strict=True) if e.call and turn.runs]
         self._surely_saved = {content for event in tried for content in event.saved}
