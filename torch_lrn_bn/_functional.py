@@ -193,7 +193,7 @@ def fused_group_norm(
         x, side_input = promote_under_autocast(x, side_input)
     scale, offset = widened_under_autocast(scale, x), widened_under_autocast(offset, x)
     tail = (side_input, code, *slope_arguments(negative_slope, x))
-    return call_fused_group_norm(x, num_groups, scale, offset, epsilon, dim, *tail)[0]
+    return call_fused_group_norm(x, num_groups, scale, offset, epsilon, dim, *tail, False)[0]
 
 
 def relu(features: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 // What the kernels are given. Everything has been validated. The full-size tensors of one call
-// share a dtype and a dense layout, are aligned to their element only, and outputs overlap nothing.
+// share a dense layout, are aligned to their element only, and outputs overlap nothing. They share
+// a dtype too, unless the call `widens`: then only x and dx have it, and the others are in its
+// compute type.
 #pragma once
 
 #include "core/activation.h"
@@ -183,6 +185,7 @@ struct GroupNorm {
   ChannelMatrix mean;    // by group, as is `variance`; absent: to be taken of x
   ChannelMatrix variance;
   ChannelMatrix current_scale;  // as in BatchNormGradArgs
+  bool widens;
 };
 
 struct GroupNormArgs {

@@ -77,7 +77,16 @@ void with_float_type(DType dtype, Visit&& visit) {
   }
 }
 
-// The same for every dtype, integers included.
+// Calls visit(X{}, T{}). X is the element type of x and dx, and T that of the other full-size
+// tensors, which is float beside 16 bits if the call `widens`.
+template <class Visit>
+void with_float_types(DType dtype, bool widens, Visit&& visit) {
+  with_float_type(dtype, [&](auto element) {
+    widens ? visit(element, Compute<decltype(element)>{}) : visit(element, element);
+  });
+}
+
+// As with_float_type, for every dtype, integers included.
 template <class Visit>
 void with_any_type(DType dtype, Visit&& visit) {
   switch (dtype) {

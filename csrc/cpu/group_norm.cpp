@@ -14,20 +14,27 @@ struct Alone {
   double sum(double value) const { return value; }
 };
 
+template <class From, class To>
+LRN_BN_HOT_LOOP void convert(const From* from, To* to, int64_t size) {
+  for_each_vector<Compute<To>>(
+      size, [=](int64_t i, auto lanes) { store(to + i, load(from + i, lanes), lanes); });
+}
+
 // A piece's working memory, and the threads that work on it.
 template <class T>
 struct PieceWork {
   using F = Compute<T>;
 
-  PieceWork(const GroupNorm& norm, const Piece& piece, void* data, const Context& context,
+  PieceWork(const GroupNorm& norm, const Piece& piece, const T* x, const Context& context,
             const Context* threads)
       : norm(norm),
         piece(piece),
+        x(x),
+        context(context),
         threads(threads),
         tiling(piece.extent, sizeof(T), context),
         table(kAllCoefficients, piece.extent.channels),
-        share(tiling, {0, tiling.bands()}, threads),
-        result(own(data), tiling.run(), context) {}
+        share(tiling, {0, tiling.bands()}, threads) {}
 
   T* own(const void* data) const {
     return data ? static_cast<T*>(const_cast<void*>(data)) + piece.first_element : nullptr;
@@ -51,7 +58,8 @@ struct PieceWork {
   }
 
   template <class Phase>
-  void write_result(Phase phase) const {
+  void write_result(T* data, Phase phase) const {
+    const Destination<T> result(data, tiling.run(), context);
     share.for_tiles_backwards([&](const Tile& tile) {
       phase(TileWork<T>{tiling, tile, table, result});
       if (threads != nullptr) result.finish();
@@ -60,11 +68,12 @@ struct PieceWork {
 
   const GroupNorm& norm;
   const Piece& piece;
+  const T* const x;  // the piece's own
+  const Context& context;
   const Context* const threads;
   const Tiling tiling;
   const ChannelTable<F> table;
   const Share share;
-  const Destination<T> result;
 };
 
 // For a costly activation, where dz stays in cache. It changes no bit.
@@ -79,7 +88,7 @@ bool stashes_dz(const PieceWork<T>& work, const GradTensors& tensors) {
 template <class T>
 void forward(const GroupNormArgs& args, const PieceWork<T>& work) {
   const OutputTensors& all = args.tensors;
-  const OutputTensors tensors{all.activation, work.own(all.x), work.own(all.side_input), nullptr};
+  const OutputTensors tensors{all.activation, work.x, work.own(all.side_input), nullptr};
   if (args.mean == nullptr) {
     work.for_groups([&](auto& group, int64_t first) {
       group.read_statistics();
@@ -93,15 +102,14 @@ void forward(const GroupNormArgs& args, const PieceWork<T>& work) {
       work.set_normalizers(group, first);
     });
   }
-  work.write_result([&](const TileWork<T>& tile) { write_output(tile, tensors); });
+  work.write_result(work.own(all.y), [&](const TileWork<T>& tile) { write_output(tile, tensors); });
 }
 
 template <class T>
-void backward(const GroupNormGradArgs& args, const PieceWork<T>& work) {
+void backward(const GroupNormGradArgs& args, const PieceWork<T>& work, T* dx) {
   const GradTensors& all = args.tensors;
-  const GradTensors tensors{all.activation,  work.own(all.dy),         work.own(all.x),
-                            work.own(all.y), work.own(all.side_input), work.own(all.dz),
-                            nullptr};
+  const GradTensors tensors{all.activation,           work.own(all.dy), work.x, work.own(all.y),
+                            work.own(all.side_input), work.own(all.dz), nullptr};
   work.for_groups([&](auto& group, int64_t first) {
     group.read_statistics();
     work.set_normalizers(group, first);
@@ -126,19 +134,31 @@ void backward(const GroupNormGradArgs& args, const PieceWork<T>& work) {
     }
   });
   const GradTensors second = for_second_pass<T>(tensors);
-  work.write_result([&](const TileWork<T>& tile) {
-    stashes ? write_corrected_dx<T>(tile, work.own(all.x), stash)
-            : write_corrected_dx(tile, second);
+  work.write_result(dx, [&](const TileWork<T>& tile) {
+    stashes ? write_corrected_dx<T>(tile, work.x, stash) : write_corrected_dx(tile, second);
   });
 }
 
-// Calls body(work) for each piece.
+// Calls body(work, dx) for each piece. No rule of the CPU's autocast widens a norm, so that has no
+// loops of its own: it converts a piece at a time.
 template <class Body>
-void for_each_piece(const GroupNorm& norm, void* result, const Context& context, Body body) {
-  with_float_type(norm.dtype, [&](auto element) {
+void for_each_piece(const GroupNorm& norm, const void* x, void* dx, const Context& context,
+                    Body body) {
+  with_float_types(norm.dtype, norm.widens, [&](auto of_x, auto element) {
+    using X = decltype(of_x);
     using T = decltype(element);
     const auto work = [&](const Piece& piece, const Context* threads) {
-      body(PieceWork<T>(norm, piece, result, context, threads));
+      const X* const own_x = static_cast<const X*>(x) + piece.first_element;
+      X* const own_dx = dx ? static_cast<X*>(dx) + piece.first_element : nullptr;
+      if constexpr (std::is_same_v<X, T>) {
+        body(PieceWork<T>(norm, piece, own_x, context, threads), own_dx);
+      } else {
+        const int64_t size = piece.extent.size();
+        const Buffer<T> wide_x(size), wide_dx(dx ? size : 0);
+        convert(own_x, wide_x.data(), size);
+        body(PieceWork<T>(norm, piece, wide_x.data(), context, threads), wide_dx.data());
+        if (dx) convert(wide_dx.data(), own_dx, size);
+      }
     };
     Pieces(norm.groups).for_each(context, sizeof(T), work, finish_bypassing_stores);
   });
@@ -150,13 +170,13 @@ void for_each_piece(const GroupNorm& norm, void* result, const Context& context,
 namespace lrn_bn::entries {
 
 void group_norm(const GroupNormArgs& args, Context& context) {
-  cpu::for_each_piece(args.norm, args.tensors.y, context,
-                      [&](const auto& work) { cpu::forward(args, work); });
+  cpu::for_each_piece(args.norm, args.tensors.x, nullptr, context,
+                      [&](const auto& work, auto) { cpu::forward(args, work); });
 }
 
 void group_norm_grad(const GroupNormGradArgs& args, Context& context) {
-  cpu::for_each_piece(args.norm, args.tensors.dx, context,
-                      [&](const auto& work) { cpu::backward(args, work); });
+  cpu::for_each_piece(args.norm, args.tensors.x, args.tensors.dx, context,
+                      [&](const auto& work, auto dx) { cpu::backward(args, work, dx); });
 }
 
 void parameter_grads(const ParameterGradsArgs& args, Context&) {

@@ -25,7 +25,7 @@ struct GradValues {
 #pragma unroll
     for (int lane = 0; lane < kPackSize<T>; ++lane) {
       const Normalizer<F> normalizer = normalizer_of(lane);
-      centered[lane] = widen(x[lane]) - normalizer.mean;
+      centered[lane] = lane_of_x(x, lane) - normalizer.mean;
       z[lane] = preactivation(centered[lane], normalizer);
       dz[lane] = widen(dy[lane]);
     }

@@ -190,6 +190,14 @@ void backward(const GroupNormGradArgs& args, Context& context) {
   write_corrected_dx(tabled, for_second_pass<T>(args.tensors), context);
 }
 
+template <class Visit>
+void with_element_of(const GroupNorm& norm, Visit visit) {
+  with_float_types(norm.dtype, norm.widens, [&](auto of_x, auto element) {
+    using X = decltype(of_x);
+    visit(std::conditional_t<std::is_same_v<X, decltype(element)>, X, Widened<X>>{});
+  });
+}
+
 // Lane i of every warp works for one value, and so do all lanes where the gradient has just one.
 __global__ void __launch_bounds__(kBlock) parameter_grads_kernel(ParameterGradsArgs args) {
   const unsigned blocks = gridDim.x / 3, which = blockIdx.x / blocks;
@@ -218,13 +226,13 @@ __global__ void __launch_bounds__(kBlock) parameter_grads_kernel(ParameterGradsA
 namespace lrn_bn::entries {
 
 void group_norm(const GroupNormArgs& args, Context& context) {
-  with_float_type(args.norm.dtype,
-                  [&](auto element) { cuda::forward<decltype(element)>(args, context); });
+  cuda::with_element_of(args.norm,
+                        [&](auto element) { cuda::forward<decltype(element)>(args, context); });
 }
 
 void group_norm_grad(const GroupNormGradArgs& args, Context& context) {
-  with_float_type(args.norm.dtype,
-                  [&](auto element) { cuda::backward<decltype(element)>(args, context); });
+  cuda::with_element_of(args.norm,
+                        [&](auto element) { cuda::backward<decltype(element)>(args, context); });
 }
 
 void parameter_grads(const ParameterGradsArgs& args, Context& context) {

@@ -13,6 +13,29 @@ namespace lrn_bn::cuda {
 template <class T>
 constexpr int kPackSize = 16 / sizeof(T);
 
+// Stands for float in a call that widens, where x and dx have 16-bit elements X. A pack of x then
+// fills only its first eight bytes.
+template <class X>
+struct Widened {
+  float value;
+};
+
+template <class T>
+struct TypeOfX {
+  using Type = T;
+};
+
+template <class X>
+struct TypeOfX<Widened<X>> {
+  using Type = X;
+};
+
+template <class T>
+using ElementOfX = typename TypeOfX<T>::Type;
+
+template <class T>
+constexpr bool kIsWidened = !std::is_same_v<T, ElementOfX<T>>;
+
 // Narrow elements stay in 32-bit words until used, or each would take a register of its own.
 template <class T, int N = kPackSize<T>>
 struct alignas(N * sizeof(T)) Pack {
@@ -46,6 +69,26 @@ LRN_BN_DEVICE double widen(double value) { return value; }
 LRN_BN_DEVICE float widen(BFloat16 value) { return to_float(value); }
 LRN_BN_DEVICE float widen(Float16 value) { return __half2float(__ushort_as_half(value.bits)); }
 
+template <class X>
+LRN_BN_DEVICE float widen(Widened<X> element) {
+  return element.value;
+}
+
+template <class T>
+struct PackOfX {
+  Pack<ElementOfX<T>, kPackSize<T>> lanes;
+  uint32_t unused[2];
+};
+
+template <class T>
+LRN_BN_DEVICE Compute<T> lane_of_x(const Pack<T>& x, int lane) {
+  if constexpr (kIsWidened<T>) {
+    return widen(bit_cast<PackOfX<T>>(x).lanes[lane]);
+  } else {
+    return widen(x[lane]);
+  }
+}
+
 // Two values rounded in one instruction, the first in the low half.
 template <class T>
 LRN_BN_DEVICE uint32_t narrow_pair(float low, float high) {
@@ -61,7 +104,7 @@ LRN_BN_DEVICE T narrow(Compute<T> value) {
   if constexpr (sizeof(T) == 2) {
     return {static_cast<uint16_t>(narrow_pair<T>(value, 0))};
   } else {
-    return value;
+    return T{value};
   }
 }
 
@@ -130,6 +173,8 @@ LRN_BN_DEVICE Spot spot_before(int64_t offset, int64_t end) {
 // The equally shaped tensors that a kernel reads. All but the first may be null, and read as zero.
 template <class T, int kTensors>
 struct Inputs {
+  static constexpr int kX = kTensors == 3 ? 1 : 0;  // of a norm's: it comes after dy
+
   const T* data[kTensors];
   int64_t last_whole_pack;  // the last offset for a 16-byte load; negative for a misaligned view
 
@@ -150,15 +195,15 @@ struct Inputs {
   LRN_BN_DEVICE void load_whole(const Spot (&spots)[kSpots],
                                 Pack<T> (&packs)[kSpots][kTensors]) const {
     load_each(spots, packs,
-              [](const T* from, const Spot&) { return load_aligned<kPackSize<T>>(from); });
+              [](const auto* from, const Spot&) { return load_aligned<kPackSize<T>>(from); });
   }
 
   // A warp still reads one contiguous range, which L1 fetches once.
   template <int kSpots>
   LRN_BN_DEVICE void load_by_lane(const Spot (&spots)[kSpots],
                                   Pack<T> (&packs)[kSpots][kTensors]) const {
-    load_each(spots, packs, [](const T* from, const Spot& spot) {
-      Pack<T> pack = {};
+    load_each(spots, packs, [](const auto* from, const Spot& spot) {
+      decltype(load_aligned<kPackSize<T>>(from)) pack = {};
 #pragma unroll
       for (int lane = 0; lane < kPackSize<T>; ++lane) {
         if (spot.has(lane)) pack.fill(lane, from[lane]);
@@ -187,6 +232,14 @@ struct Inputs {
       if (!present) continue;
 #pragma unroll
       for (int i = 0; i < kSpots; ++i) {
+        if constexpr (kIsWidened<T>) {
+          if (tensor == kX) {
+            const auto* const x = reinterpret_cast<const ElementOfX<T>*>(data[tensor]);
+            packs[i][tensor] =
+                bit_cast<Pack<T>>(PackOfX<T>{load_one(x + spots[i].offset, spots[i]), {}});
+            continue;
+          }
+        }
         packs[i][tensor] = load_one(data[tensor] + spots[i].offset, spots[i]);
       }
     }
@@ -198,14 +251,14 @@ Inputs<T, sizeof...(Pointers)> make_inputs(int64_t size, Pointers... data) {
   return {{static_cast<const T*>(data)...}, (is_aligned(data) && ...) ? size - kPackSize<T> : -1};
 }
 
-template <class T>
-LRN_BN_DEVICE void store(T* data, const Spot& spot, const Pack<T>& pack) {
+template <class T, int N>
+LRN_BN_DEVICE void store(T* data, const Spot& spot, const Pack<T, N>& pack) {
   T* to = data + spot.offset;
-  if (spot.lanes == kAllLanes<T> && is_aligned(data)) {
+  if (spot.lanes == (1u << N) - 1 && is_aligned(data, sizeof(pack))) {
     store_aligned(to, pack);
   } else if (spot.lanes != 0) {
 #pragma unroll
-    for (int lane = 0; lane < kPackSize<T>; ++lane) {
+    for (int lane = 0; lane < N; ++lane) {
       if (spot.has(lane)) to[lane] = pack[lane];
     }
   }

@@ -64,9 +64,9 @@ struct ShiftedSumsPass {
   static constexpr Summing kSumming = Summing::kCompensated;
 
   struct Source {
-    using Fetched = typename Shift<T>::Fetched;
+    using Fetched = typename Shift<ElementOfX<T>>::Fetched;
 
-    const Shift<T>& shift;
+    const Shift<ElementOfX<T>>& shift;
     int64_t first;
 
     LRN_BN_DEVICE Fetched fetch(int64_t channel, bool) const { return shift.fetch(channel, first); }
@@ -76,7 +76,7 @@ struct ShiftedSumsPass {
   };
 
   Inputs<T, 1> inputs;  // x
-  Shift<T> shift;
+  Shift<ElementOfX<T>> shift;
   int64_t sample_size = 0;
 
   LRN_BN_DEVICE Source source(int64_t sample) const { return {shift, sample * sample_size}; }
@@ -87,7 +87,7 @@ struct ShiftedSumsPass {
     Compute<T> shifted[kPackSize<T>];
 #pragma unroll
     for (int lane = 0; lane < kPackSize<T>; ++lane)
-      shifted[lane] = widen(packs[0][lane]) - shifts[lane];
+      shifted[lane] = lane_of_x(packs[0], lane) - shifts[lane];
     zero_outside<T>(spot, shifted);
 #pragma unroll
     for (int lane = 0; lane < kPackSize<T>; ++lane) {
@@ -101,9 +101,9 @@ struct ShiftedSumsPass {
 // Turns a channel's shifted sums into its moments.
 template <class T>
 struct BatchMoments {
-  using Fetched = typename Shift<T>::Fetched;
+  using Fetched = typename Shift<ElementOfX<T>>::Fetched;
 
-  Shift<T> shift;
+  Shift<ElementOfX<T>> shift;
   double count;  // 0 where no sums were taken
 
   BatchMoments(const void* x, const Extent& extent)

@@ -8,9 +8,8 @@
 namespace lrn_bn::cuda {
 
 // A sample may begin anywhere within a pack of the tensor.
-template <class T>
-LRN_BN_DEVICE void store_anywhere(T* data, const Spot& spot,
-                                  const Compute<T> (&values)[kPackSize<T>]) {
+template <class T, int N>
+LRN_BN_DEVICE void store_anywhere(T* data, const Spot& spot, const Compute<T> (&values)[N]) {
   store(data + spot.offset, {0, spot.lanes}, narrow<T>(values));
 }
 
@@ -88,7 +87,7 @@ struct TableOutputPass : ReadsTable<T, OutputCoefficients> {
 #pragma unroll
     for (int lane = 0; lane < kPackSize<T>; ++lane) {
       const auto& normalizer = of_lane[lane].normalizer;
-      values[lane] = preactivation(widen(x[lane]) - normalizer.mean, normalizer);
+      values[lane] = preactivation(lane_of_x(x, lane) - normalizer.mean, normalizer);
     }
     if (inputs.data[1] != nullptr) add_side_input(values, side_input);
     this->activator.apply(values, [&](int lane) { return of_lane[lane].leak; });
@@ -110,7 +109,7 @@ struct TableSumsPass : ReadsTable<T, SumsCoefficients> {
   Third third;
   bool sums_slopes;
   T* dz;  // either may be null
-  T* dx;
+  ElementOfX<T>* dx;
 
   template <class Lanes>
   LRN_BN_DEVICE void visit(const Spot& spot, const Pack<T> (&packs)[3], const Lanes& of_lane,
@@ -144,7 +143,7 @@ struct TableDxPass : ReadsTable<T, TableDxCoefficients> {
 
   Inputs<T, 3> inputs;
   Third third;
-  T* dx;
+  ElementOfX<T>* dx;
 
   template <class Lanes>
   LRN_BN_DEVICE void visit(const Spot& spot, const Pack<T> (&packs)[3], const Lanes& of_lane,
@@ -175,9 +174,12 @@ Inputs<T, 3> inputs_of(const Tabled<T>& tabled, const GradTensors& tensors) {
 
 template <class T>
 TableSumsPass<T> sums_pass(const Tabled<T>& tabled, const GradTensors& tensors, bool of_slopes) {
-  return {
-      {tabled, {tensors.activation, 0}}, inputs_of(tabled, tensors), third_of(tensors), of_slopes,
-      static_cast<T*>(tensors.dz),       static_cast<T*>(tensors.dx)};
+  return {{tabled, {tensors.activation, 0}},
+          inputs_of(tabled, tensors),
+          third_of(tensors),
+          of_slopes,
+          static_cast<T*>(tensors.dz),
+          static_cast<ElementOfX<T>*>(tensors.dx)};
 }
 
 template <class T>
@@ -185,7 +187,7 @@ TableDxPass<T> dx_pass(const Tabled<T>& tabled, const GradTensors& tensors) {
   return {{tabled, {tensors.activation, 0}},
           inputs_of(tabled, tensors),
           third_of(tensors),
-          static_cast<T*>(tensors.dx)};
+          static_cast<ElementOfX<T>*>(tensors.dx)};
 }
 
 }  // namespace lrn_bn::cuda

@@ -29,21 +29,17 @@ void write_corrected_dx(const Tabled<T>& tabled, const GradTensors& tensors, Con
   run(dx_pass(tabled, tensors), Sweep::kBackwards, context);
 }
 
-template void write_output(const Tabled<float>&, const OutputTensors&, Context&);
-template Partials<Compute<float>> sum_gradients(const Tabled<float>&, const GradTensors&, bool,
-                                                Context&);
-template void write_corrected_dx(const Tabled<float>&, const GradTensors&, Context&);
-template void write_output(const Tabled<double>&, const OutputTensors&, Context&);
-template Partials<Compute<double>> sum_gradients(const Tabled<double>&, const GradTensors&, bool,
-                                                 Context&);
-template void write_corrected_dx(const Tabled<double>&, const GradTensors&, Context&);
-template void write_output(const Tabled<Float16>&, const OutputTensors&, Context&);
-template Partials<Compute<Float16>> sum_gradients(const Tabled<Float16>&, const GradTensors&, bool,
-                                                  Context&);
-template void write_corrected_dx(const Tabled<Float16>&, const GradTensors&, Context&);
-template void write_output(const Tabled<BFloat16>&, const OutputTensors&, Context&);
-template Partials<Compute<BFloat16>> sum_gradients(const Tabled<BFloat16>&, const GradTensors&,
-                                                   bool, Context&);
-template void write_corrected_dx(const Tabled<BFloat16>&, const GradTensors&, Context&);
+#define LRN_BN_INSTANTIATE(T)                                                             \
+  template void write_output(const Tabled<T>&, const OutputTensors&, Context&);           \
+  template Partials<Compute<T>> sum_gradients(const Tabled<T>&, const GradTensors&, bool, \
+                                              Context&);                                  \
+  template void write_corrected_dx(const Tabled<T>&, const GradTensors&, Context&)
+
+LRN_BN_INSTANTIATE(float);
+LRN_BN_INSTANTIATE(double);
+LRN_BN_INSTANTIATE(Float16);
+LRN_BN_INSTANTIATE(BFloat16);
+LRN_BN_INSTANTIATE(Widened<Float16>);
+LRN_BN_INSTANTIATE(Widened<BFloat16>);
 
 }  // namespace lrn_bn::cuda

@@ -76,21 +76,22 @@ Extent Call::sample_extent(int64_t channel_dim) const {
 
 Tensor Call::as_given(const Tensor& output) const {
   if (!given_) return output;
-  Tensor tensor = allocate(given_->dim(), given_->sizes().data(), given_->strides().data(), dtype_);
+  Tensor tensor =
+      allocate(given_->dim(), given_->sizes().data(), given_->strides().data(), *dtype_of(output));
   copy(tensor, output);
   return tensor;
 }
 
 const void* Call::input(const Tensor& tensor) {
   if (tensor.numel() == 0 || same_layout(tensor, dense_)) return tensor.const_data_ptr();
-  temporaries_.push_back(output());
+  temporaries_.push_back(output(*dtype_of(tensor)));
   copy(temporaries_.back(), tensor);
   return temporaries_.back().const_data_ptr();
 }
 
-Tensor Call::output() {
-  Tensor tensor = allocate(dense_.dim(), dense_.sizes().data(), dense_.strides().data(), dtype_);
-  backend::prepare_output(tensor.mutable_data_ptr(), dense_.numel() * element_size(dtype_));
+Tensor Call::output(DType dtype) {
+  Tensor tensor = allocate(dense_.dim(), dense_.sizes().data(), dense_.strides().data(), dtype);
+  backend::prepare_output(tensor.mutable_data_ptr(), dense_.numel() * element_size(dtype));
   return tensor;
 }
 

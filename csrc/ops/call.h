@@ -26,12 +26,13 @@ class Call final : public Context {
   // An output, with the strides that it would have had without put_samples_apart.
   Tensor as_given(const Tensor& output) const;
 
-  // The data of a tensor of the main one's shape and dtype, in the main one's layout.
+  // The data of a tensor of the main one's shape, in the main one's layout.
   const void* input(const Tensor& tensor);
   const void* input(const OptionalTensor& tensor) { return tensor ? input(*tensor) : nullptr; }
 
   // A new tensor with the strides of torch.empty_like(main).
-  Tensor output();
+  Tensor output() { return output(dtype_); }
+  Tensor output(DType dtype);
   Tensor vector_output(int64_t size, DType dtype) const;
   Tensor matrix_output(int64_t rows, int64_t columns, DType dtype) const;
   Tensor scalar_output(DType dtype) const;

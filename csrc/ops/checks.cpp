@@ -26,8 +26,9 @@ Checks::Checks(const char* op, const char* name, const Tensor& main)
   reachable(name, main);
 }
 
-Checks::Checks(const char* op, const char* name, const Tensor& main, int64_t channel_dim)
-    : op_(op), name_(name), main_(main) {
+Checks::Checks(const char* op, const char* name, const Tensor& main, int64_t channel_dim,
+               bool widens)
+    : op_(op), name_(name), main_(main), widens_(widens) {
   const auto dtype = dtype_of(main);
   if (!dtype || !is_float(*dtype)) {
     fail(name, " must have dtype float32, float64, float16 or bfloat16, but got ",
@@ -66,9 +67,9 @@ void Checks::like_main(const char* name, const Tensor& tensor) const {
     fail(name, " must have the shape of ", name_, ", ", shape_text(main_), ", but got ",
          shape_text(tensor));
   }
-  if (dtype_of(tensor) != dtype_) {
-    fail(name, " must have the dtype of ", name_, ", ", dtype_name(dtype_), ", but got ",
-         dtype_name(tensor));
+  if (dtype_of(tensor) != output_dtype()) {
+    fail(name, " must have the dtype of ", widens_ ? "the output" : name_, ", ",
+         dtype_name(output_dtype()), ", but got ", dtype_name(tensor));
   }
   reachable(name, tensor);
 }

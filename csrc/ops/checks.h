@@ -15,9 +15,11 @@ class Checks {
   // For an elementwise op, which takes integers and any rank.
   Checks(const char* op, const char* name, const Tensor& main);
   // For an op on float channels.
-  Checks(const char* op, const char* name, const Tensor& main, int64_t channel_dim);
+  Checks(const char* op, const char* name, const Tensor& main, int64_t channel_dim,
+         bool widens = false);
 
   DType dtype() const { return dtype_; }
+  DType output_dtype() const { return widens_ ? statistics_dtype(dtype_) : dtype_; }
   int64_t channel_dim() const { return channel_dim_; }
   int64_t channels() const { return channels_; }
 
@@ -31,7 +33,7 @@ class Checks {
 
   // On the main tensor's device, with memory behind every element.
   void reachable(const char* name, const Tensor& tensor) const;
-  // The same shape, dtype and device.
+  // The same shape and device, and the output's dtype.
   void like_main(const char* name, const Tensor& tensor) const;
   void like_main(const char* name, const OptionalTensor& tensor) const;
   ChannelVector channel_vector(const char* name, const Tensor& tensor) const;
@@ -70,6 +72,7 @@ class Checks {
   const char* op_;
   const char* name_;
   const Tensor& main_;
+  bool widens_ = false;
   DType dtype_ = DType::kFloat32;
   int64_t channel_dim_ = 0;
   int64_t channels_ = 0;

@@ -19,10 +19,11 @@ class GroupOp {
   GroupOp(const char* name, const Tensor& x, int64_t num_groups, const OptionalTensor& scale,
           const OptionalTensor& offset, double epsilon, int64_t channel_dim,
           const OptionalTensor& side_input, int64_t activation, double negative_slope,
-          const OptionalTensor& slopes)
-      : checks(name, "x", x, channel_dim), x_(x), num_groups_(num_groups) {
+          const OptionalTensor& slopes, bool widens)
+      : checks(name, "x", x, channel_dim, widens), x_(x), num_groups_(num_groups) {
     checks.channels_fit_in_memory();
     norm.dtype = checks.dtype();
+    norm.widens = widens;
     norm.scale = checks.channel_matrix("scale", scale);
     norm.offset = checks.channel_matrix("offset", offset);
     norm.groups.size = checks.channels() / checks.groups(num_groups);
@@ -50,7 +51,7 @@ class GroupOp {
   }
 
   Tensor y(const OptionalTensor& side_input, double* mean, double* variance) {
-    Tensor y = call_->output();
+    Tensor y = call_->output(checks.output_dtype());
     if (is_empty()) return y;
     const OutputTensors tensors{activation, call_->main_data(), call_->input(side_input),
                                 y.mutable_data_ptr()};
@@ -73,9 +74,9 @@ double* doubles_of(const Tensor& tensor) { return static_cast<double*>(tensor.mu
 std::tuple<Tensor, Tensor, Tensor> fused_group_norm(
     const Tensor& x, int64_t num_groups, const OptionalTensor& scale, const OptionalTensor& offset,
     double epsilon, int64_t channel_dim, const OptionalTensor& side_input, int64_t activation,
-    double negative_slope, const OptionalTensor& slopes) {
+    double negative_slope, const OptionalTensor& slopes, bool widens) {
   GroupOp op("fused_group_norm", x, num_groups, scale, offset, epsilon, channel_dim, side_input,
-             activation, negative_slope, slopes);
+             activation, negative_slope, slopes, widens);
   const Call& call = op.start();
   const Tensor mean = call.matrix_output(x.size(0), num_groups, DType::kFloat64);
   const Tensor variance = call.matrix_output(x.size(0), num_groups, DType::kFloat64);
@@ -89,9 +90,9 @@ Tensor fused_group_norm_output(const Tensor& x, int64_t num_groups, const Option
                                const OptionalTensor& offset, double epsilon, int64_t channel_dim,
                                const OptionalTensor& side_input, int64_t activation,
                                double negative_slope, const OptionalTensor& slopes,
-                               const Tensor& mean, const Tensor& variance) {
+                               const Tensor& mean, const Tensor& variance, bool widens) {
   GroupOp op("fused_group_norm", x, num_groups, scale, offset, epsilon, channel_dim, side_input,
-             activation, negative_slope, slopes);
+             activation, negative_slope, slopes, widens);
   op.is_given(mean, variance);
   op.start();
   return op.y(side_input, nullptr, nullptr);
@@ -110,9 +111,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> fused_group_norm_grad(
     const Tensor& mean, const Tensor& variance, double epsilon, int64_t channel_dim,
     const OptionalTensor& offset, const OptionalTensor& side_input, int64_t activation,
     double negative_slope, const OptionalTensor& slopes, const OptionalTensor& y, bool side_grad,
-    const OptionalTensor& forward_scale) {
+    const OptionalTensor& forward_scale, bool widens) {
   GroupOp op("fused_group_norm_grad", x, num_groups, scale, offset, epsilon, channel_dim,
-             side_input, activation, negative_slope, slopes);
+             side_input, activation, negative_slope, slopes, widens);
   op.checks.like_main("y_backprop", dy);
   op.checks.like_main("y", y);
   if (y) op.checks.y_tells_slope(side_input || slopes, op.activation, negative_slope);
@@ -128,7 +129,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> fused_group_norm_grad(
   const DType wide = statistics_dtype(op.norm.dtype);
   const bool has_dz = side_grad && (side_input || y);
   const Tensor dx = call.output();
-  const Tensor dz = has_dz ? call.output() : call.vector_output(0, op.norm.dtype);
+  const Tensor dz =
+      has_dz ? call.output(op.checks.output_dtype()) : call.vector_output(0, op.norm.dtype);
   const Tensor grads[] = {gradient_for(scale, channels, wide, call),
                           gradient_for(offset, channels, wide, call),
                           gradient_for(slopes, 0, wide, call)};

@@ -90,16 +90,18 @@ STABLE_TORCH_LIBRARY(torch_lrn_bn, m) {
       "side_input=None, Tensor? negative_slopes=None) -> Tensor");
 
   // Axis 0 is the batch. scale, offset and negative_slopes are (C,) or (N, C), and the last may be
-  // (1,). Returns y, and the mean and the biased variance as (N, num_groups) in float64.
+  // (1,). Returns y, and the mean and the biased variance as (N, num_groups) in float64. If it
+  // widens, y and side_input are float32 beside an x of 16 bits, as under CUDA's autocast.
   m.def(
       "fused_group_norm(Tensor x, int num_groups, Tensor? scale, Tensor? offset, float "
       "epsilon=0.00001, int channel_dim=-1, Tensor? side_input=None, int activation=0, float "
-      "negative_slope=0.01, Tensor? negative_slopes=None) -> (Tensor, Tensor, Tensor)");
+      "negative_slope=0.01, Tensor? negative_slopes=None, bool widens=False) -> (Tensor, Tensor, "
+      "Tensor)");
   // Its y again, to the bit.
   m.def(
       "_fused_group_norm_output(Tensor x, int num_groups, Tensor? scale, Tensor? offset, float "
       "epsilon, int channel_dim, Tensor? side_input, int activation, float negative_slope, Tensor? "
-      "negative_slopes, Tensor mean, Tensor variance) -> Tensor");
+      "negative_slopes, Tensor mean, Tensor variance, bool widens=False) -> Tensor");
   // Returns the gradients of x, scale, offset, side_input and negative_slopes. Those of a missing
   // scale or offset are (C,), and the last two are (0,) if missing or not asked for. y may stand
   // for side_input where it tells the activation's slope.
@@ -107,9 +109,8 @@ STABLE_TORCH_LIBRARY(torch_lrn_bn, m) {
       "fused_group_norm_grad(Tensor y_backprop, Tensor x, int num_groups, Tensor? scale, Tensor "
       "mean, Tensor variance, float epsilon=0.00001, int channel_dim=-1, Tensor? offset=None, "
       "Tensor? side_input=None, int activation=0, float negative_slope=0.01, Tensor? "
-      "negative_slopes=None, Tensor? y=None, bool side_grad=True, Tensor? forward_scale=None) -> "
-      "(Tensor, Tensor, Tensor, "
-      "Tensor, Tensor)");
+      "negative_slopes=None, Tensor? y=None, bool side_grad=True, Tensor? forward_scale=None, "
+      "bool widens=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
 
   m.def("relu(Tensor features) -> Tensor");
   m.def("relu_grad(Tensor gradients, Tensor features) -> Tensor");

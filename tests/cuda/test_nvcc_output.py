@@ -114,12 +114,13 @@ def test_main_loops_load_and_store_16_bytes_at_a_time(compiled):
         if width is None:
             continue
         family = name.split("<")[0]
+        widths = {width, 8} if "Widened" in name else {width}  # x has half the bytes of the others
         checked.add(family)
         # The others make one visit a thread.
         code = loops_in(body) if family in (*NORM_KERNELS, "lrn_columns_kernel") else [body]
         if "ShiftedSumsPass" not in name:
-            code = [part for part in code if width in store_widths(part)]
-        most_loads = max((load_widths(part).count(width) for part in code), default=0)
+            code = [part for part in code if widths & set(store_widths(part))]
+        most_loads = max((sum(w in widths for w in load_widths(p)) for p in code), default=0)
         assert most_loads >= (2 if family in ("relu_kernel", "lrn_rows_kernel") else 4), name
     assert checked == {*NORM_KERNELS, "lrn_rows_kernel", "lrn_columns_kernel", "relu_kernel"}
 

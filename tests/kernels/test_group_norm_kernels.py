@@ -148,3 +148,26 @@ def test_bad_input_is_named(message, where):
     x, vector = torch.ones(2, 4, 6, device=where), torch.ones(6, device=where)
     with pytest.raises(RuntimeError, match=message):
         ops.fused_group_norm(*BAD_CALLS[message](x, vector))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_call_that_widens_gives_the_bits_of_one_on_a_float32_copy(seed, dtype, device):
+    rng = random.Random(seed)
+    shape = rng.choice([(3, 6, 5, 7), (2, 8, 16, 16), (2, 16, 33), (1, 4, 40, 41), (5, 8)])
+    layout = rng.choice([*LAYOUTS.values()])
+    x = layout(randn(shape, dtype, device))
+    x = x if seed % 2 else scramble(x, rng)
+    dy, side = (layout(randn(shape, torch.float32, device)) for _ in range(2))
+    scale, offset = randn((2, shape[1]), torch.float32, device)
+    tail = (side if seed % 3 else None, rng.choice([0, 1, 4]))
+
+    def step(x, widens):
+        y, *moments = ops.fused_group_norm(x, 2, scale, offset, 1e-3, 1, *tail, widens=widens)
+        settings = (dy, x, 2, scale, *moments, 1e-3, 1, offset, *tail)
+        return y, *moments, *ops.fused_group_norm_grad(*settings, widens=widens)
+
+    expected = list(step(x.float(), False))
+    expected[3] = expected[3].to(dtype)
+    for actual, wanted in zip(step(x, True), expected, strict=True):
+        assert not wanted.numel() or (actual.dtype == wanted.dtype and torch.equal(actual, wanted))

@@ -6,14 +6,17 @@ import torch
 from torch import Tensor
 
 from .._compat import check
-from .arguments import FLOATS
+from .arguments import FLOATS, statistics_dtype
 
 
 class Checks:
     """Holds the other arguments of one call against its main tensor."""
 
-    def __init__(self, op: str, name: str, main: Tensor, channel_dim: int | None = None) -> None:
+    def __init__(
+        self, op: str, name: str, main: Tensor, channel_dim: int | None = None, widens: bool = False
+    ) -> None:
         self.op, self.name, self.main, rank = op, name, main, main.dim()
+        self.output_dtype = statistics_dtype(main) if widens else main.dtype
         is_integer = not (main.is_floating_point() or main.is_complex() or main.dtype == torch.bool)
         if not (is_integer and channel_dim is None):
             self._dtype(name, main, FLOATS)
@@ -51,7 +54,7 @@ class Checks:
                 self._dtype(name, tensor, dtypes)
 
     def like_main(self, **tensors: Tensor | None) -> None:
-        self.have(self.main.shape, [self.main.dtype], **tensors)
+        self.have(self.main.shape, [self.output_dtype], **tensors)
 
     def parameters(self, by_sample: bool = False, **tensors: Tensor | None) -> None:
         """One value a channel; `by_sample`, they may have a row for each sample."""

@@ -16,10 +16,6 @@ _output = ops._fused_group_norm_output.default
 _grad = ops.fused_group_norm_grad.default
 
 
-def _in_float32(*tensors: Tensor | None) -> Saved:
-    return tuple(tensor if tensor is None else tensor.float() for tensor in tensors)
-
-
 class GroupNorm(Norm):
     """Takes statistics over each of a sample's `num_groups` groups of channels."""
 
@@ -37,21 +33,19 @@ class GroupNorm(Norm):
 
     def _arguments(self, call: NormCall) -> Inputs:
         x, scale, offset, _, (side_input, slopes, activation, slope, _) = call
-        if self.widens:
-            x, scale, offset, slopes = _in_float32(x, scale, offset, slopes)
         settings = (self.epsilon, self.channel_dim, side_input, activation, slope, slopes)
         return x, self._groups(x), scale, offset, *settings
 
     def forward(self, call: NormCall) -> Results:
-        y, mean, variance = call_below_autograd(_op, *self._arguments(call))
+        y, mean, variance = call_below_autograd(_op, *self._arguments(call), self.widens)
         self._track(call.x, mean, variance)
         return y, mean, variance, None, None, None
 
     def output(self, call: NormCall, mean: Tensor, variance: Tensor) -> Tensor:
-        return call_native(_output, *self._arguments(call), mean, variance)
+        return call_native(_output, *self._arguments(call), mean, variance, self.widens)
 
     def in_steps(self, call: NormCall) -> Tensor:
-        results = call_op(_op, *self._arguments(call))
+        results = call_op(_op, *self._arguments(call), self.widens)
         self._track(call.x, results[1], results[2])
         return results[0]
 
@@ -59,16 +53,12 @@ class GroupNorm(Norm):
         self, dy: Tensor, saved: Saved, activation: int, negative_slope: float, wanted: Wanted
     ) -> Gradients:
         x, scale, offset, side_input, slopes, mean, variance, y, forward_scale, _ = saved
-        if self.widens:
-            x, scale, offset, slopes, forward_scale = _in_float32(
-                x, scale, offset, slopes, forward_scale
-            )
         call = call_below_autograd
         if backward_is_differentiated():
             call, (mean, variance) = call_native, attach_statistics(self.axes, x, mean, variance)
         norm = (x, self._groups(x), scale, mean, variance, self.epsilon, self.channel_dim, offset)
         tail = (side_input, activation, negative_slope, slopes, y, wanted[3], forward_scale)
-        dx, dscale, doffset, dz, dslopes = call(_grad, dy, *norm, *tail)
+        dx, dscale, doffset, dz, dslopes = call(_grad, dy, *norm, *tail, self.widens)
         return dx, dscale, doffset, dy if side_input is None and y is None else dz, dslopes
 
 

@@ -31,9 +31,12 @@ class Arguments(NamedTuple):
     activation: int = 0
     negative_slope: float = DEFAULT_SLOPE
     negative_slopes: Tensor | None = None
+    widens: bool = False
 
     def norm(self) -> GroupNorm:
-        return GroupNorm(self.epsilon, self.channel_dim, num_groups=self.num_groups)
+        return GroupNorm(
+            self.epsilon, self.channel_dim, num_groups=self.num_groups, widens=self.widens
+        )
 
 
 class GradArguments(NamedTuple):
@@ -53,12 +56,15 @@ class GradArguments(NamedTuple):
     y: Tensor | None
     side_grad: bool
     forward_scale: Tensor | None
+    widens: bool
 
     def has_dz(self) -> bool:
         return self.side_grad and (self.side_input is not None or self.y is not None)
 
     def norm(self) -> GroupNorm:
-        return GroupNorm(self.epsilon, self.channel_dim, num_groups=self.num_groups)
+        return GroupNorm(
+            self.epsilon, self.channel_dim, num_groups=self.num_groups, widens=self.widens
+        )
 
 
 class FusedGroupNormFunction(NormFunction):
@@ -77,7 +83,7 @@ class FusedGroupNormGradFunction(NormGradFunction):
 
 
 def _check(op: str, a: Arguments | GradArguments, **statistics: Tensor) -> Checks:
-    checks = Checks(op, "x", a.x, a.channel_dim)
+    checks = Checks(op, "x", a.x, a.channel_dim, a.widens)
     checks.parameters(True, scale=a.scale, offset=a.offset, negative_slope=a.negative_slopes)
     checks.require(checks.channel_dim != 0, "channel_dim must not be 0, which is the batch")
     checks.require(
@@ -90,17 +96,21 @@ def _check(op: str, a: Arguments | GradArguments, **statistics: Tensor) -> Check
     return checks
 
 
+def _like_y(a: Arguments | GradArguments) -> Tensor:
+    return torch.empty_like(a.x, dtype=a.norm().output_dtype(a.x))
+
+
 def _fake_results(a: Arguments) -> Tensors:
     _check("fused_group_norm", a)
     mean = a.x.new_empty((a.x.shape[0], a.num_groups), dtype=torch.float64)
-    return torch.empty_like(a.x), mean, torch.empty_like(mean)
+    return _like_y(a), mean, torch.empty_like(mean)
 
 
 def _fake_output(*arguments: Any) -> Tensor:
-    *leading, mean, variance = arguments
-    a = Arguments(*leading)
+    *leading, mean, variance, widens = arguments
+    a = Arguments(*leading)._replace(widens=widens)
     _check("fused_group_norm", a, mean=mean, variance=variance)
-    return torch.empty_like(a.x)
+    return _like_y(a)
 
 
 def _fake_gradients(a: GradArguments) -> Tensors:
@@ -117,7 +127,7 @@ def _fake_gradients(a: GradArguments) -> Tensors:
         torch.empty_like(a.x),
         gradient_for(a.scale, checks.channels),
         gradient_for(a.offset, checks.channels),
-        torch.empty_like(a.x) if a.has_dz() else a.x.new_empty(0),
+        _like_y(a) if a.has_dz() else a.x.new_empty(0),
         gradient_for(a.negative_slopes, 0),
     )
 
@@ -158,7 +168,7 @@ def _map_gradients(op: OpOverload, args: Named) -> Tensors:
         result = result.unflatten(0, sizes)
         return (result.sum(1).sum_to_size(like.shape) if like.dim() == 2 else result).to(like.dtype)
 
-    likes = (x, args["scale"], args["offset"], x, args["negative_slopes"])
+    likes = (x, args["scale"], args["offset"], args["y_backprop"], args["negative_slopes"])
     return tuple(map(apart, op(**_merged(op, args)), likes))
 
 
@@ -180,7 +190,7 @@ def _standard_form(a: Arguments) -> Tensors:
     normalized = (values - mean) * (variance + number(a.epsilon, x)).rsqrt()
     z = _before_activation(normalized.reshape_as(x), a)
     y = activated(z, a.activation, a.negative_slope, a.negative_slopes)
-    return like_input(y, a.x, a.channel_dim), *(
+    return like_input(y, x if a.widens else a.x, a.channel_dim), *(
         v.detach()[:, :, 0].double() for v in (mean, variance)
     )
 
@@ -211,7 +221,7 @@ def _standard_grad(a: GradArguments) -> Tensors:
         like_input(dx.reshape_as(x), a.x, a.channel_dim),
         gradient_for(a.scale, dz * normalized.reshape_as(x)),
         gradient_for(a.offset, dz),
-        like_input(dz.clone(), a.x, a.channel_dim) if a.has_dz() else a.x.new_empty(0),
+        like_input(dz.clone(), a.y_backprop, a.channel_dim) if a.has_dz() else a.x.new_empty(0),
         dslopes,
     )
 

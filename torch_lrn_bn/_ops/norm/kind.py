@@ -5,6 +5,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from ..arguments import statistics_dtype
 from ..function import Gradients
 from .axes import Axes
 from .running_stats import UNTRACKED, Tracking
@@ -30,7 +31,7 @@ class _Settings(NamedTuple):
     of_input: bool = True  # whether it takes statistics, or normalises by the running ones
     tracking: Tracking = UNTRACKED
     num_groups: int = 1
-    widens: bool = False  # it works in float32, as under CUDA's autocast, but keeps x as it is
+    widens: bool = False  # y is float32 though x has 16 bits, as under CUDA's autocast
     peers: Peers | None = None
     taken: Results | None = None  # once started: mean, variance, and the peers' count
 
@@ -49,7 +50,7 @@ class Norm(_Settings):
         raise NotImplementedError
 
     def output_dtype(self, x: Tensor) -> torch.dtype:
-        return torch.float32 if self.widens else x.dtype
+        return statistics_dtype(x) if self.widens else x.dtype
 
     def forward(self, call: "NormCall") -> Results:
         """One eager op, with all side effects."""

@@ -28,6 +28,7 @@ class Terms:
 
     def __init__(self, norm: Norm, saved: Saved, activation: int, negative_slope: float) -> None:
         x, scale, offset, side_input, slopes, mean, variance, y, forward_scale, _ = saved
+        x = x.to(norm.output_dtype(x))
         axes = self.axes = norm.axes(x)
         self.norm, self.activation = norm, ACTIVATIONS[activation]
         self.slopes = None if slopes is None else axes.vector(slopes)
