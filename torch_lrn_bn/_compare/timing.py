@@ -30,7 +30,7 @@ def time_in_turns(
 ) -> dict[str, list[float]]:
     """Each step's seconds in each round.
 
-    It stops where another round would pass the deadline, unless that one makes them enough.
+    It stops where another round would pass the deadline, unless two more at most make them enough.
     The guard takes a step that fails out of `steps`.
     """
     times: dict[str, list[float]] = {name: [] for name in steps}
@@ -45,7 +45,8 @@ def time_in_turns(
                 with guard(name):
                     times[name].append(_burst(steps[name]))
         now = time.perf_counter()
-        if not steps or now + (now - start) * (0 if done + 2 == FEWEST_ROUNDS else 1) > deadline:
+        is_nearly_enough = 0 < FEWEST_ROUNDS - (done + 1) <= 2
+        if not steps or (now + (now - start) > deadline and not is_nearly_enough):
             break
     return {name: times[name] for name in steps}
 
