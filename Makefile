@@ -5,6 +5,8 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 OTHER_TORCH ?= torch==2.14.1
 EVERY_TORCH ?= $(addprefix torch==,2.10.0 2.11.0 2.12.1 2.13.0 2.14.1 2.15.0 2.16.0)
+# A CPU build, one for CUDA 12 and one for CUDA 13.
+WHEEL_TORCHES ?= $(TORCH) torch==2.10.0 $(OTHER_TORCH)
 ONEDNN ?= $(CONDA_PREFIX)
 
 BIN := $(abspath $(VENV))/bin
@@ -18,7 +20,7 @@ BUILT := torch_lrn_bn/_ops_cpu.abi3.so
 NATIVE_FILES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: help build demo test lint format bench check-installs check-torches gpu-check clean
-.PHONY: pretrained vision-environment survey check-torchvision bench-models record
+.PHONY: wheel check-wheel pretrained vision-environment survey check-torchvision bench-models record
 
 help: ## List these targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1|/p' $(MAKEFILE_LIST) | awk -F'|' '{printf "%-20s%s\n", $$1, $$2}'
@@ -69,6 +71,13 @@ BENCH_SETTINGS = MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 \
 
 bench: $(BUILT) $(call group,bench) ## Time the CPU kernels
 	$(BENCH_SETTINGS) $(BIN)/python -m benchmarks $(ARGS)
+
+wheel: ## Build one manylinux wheel with the CPU and CUDA kernels into dist/; needs micromamba
+	PYTHON='$(PYTHON)' TORCH='$(OTHER_TORCH)' build_support/build_wheel.sh
+
+check-wheel: ## Install that wheel with no compiler in reach, under each of WHEEL_TORCHES
+	PYTHON='$(PYTHON)' TORCH='$(TORCH)' OTHER_TORCH='$(WHEEL_TORCHES)' \
+		tests/install/check_installs.sh released-wheel
 
 check-installs: ## Install from a wheel, an sdist and git, and test the wheel under OTHER_TORCH
 	PYTHON='$(PYTHON)' TORCH='$(TORCH)' OTHER_TORCH='$(OTHER_TORCH)' tests/install/check_installs.sh $(ARGS)

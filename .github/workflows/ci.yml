@@ -3,6 +3,8 @@ name: CI
 on:
   push:
     branches: [main]
+  release:
+    types: [published]
   pull_request:
   workflow_dispatch:
 
@@ -20,23 +22,26 @@ jobs:
       - run: make lint
 
   wheel:
-    strategy:
-      matrix:
-        include:
-          - { runner: ubuntu-latest, machine: x86_64 }
-          - { runner: ubuntu-24.04-arm, machine: aarch64 }
-    runs-on: ${{ matrix.runner }}
-    container: quay.io/pypa/manylinux_2_28_${{ matrix.machine }}
+    runs-on: ubuntu-latest
     steps:
       - uses: actions/checkout@v6
-      - run: build_support/build_wheel.sh
-        env:
-          PYTHON: /opt/python/cp312-cp312/bin/python
-          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.12"
+      - uses: mamba-org/setup-micromamba@v2
+      - run: make wheel
       - uses: actions/upload-artifact@v7
         with:
-          name: wheel-${{ matrix.machine }}
+          name: wheel
           path: dist/*.whl
+
+  aarch64:
+    runs-on: ubuntu-24.04-arm
+    steps:
+      - uses: actions/checkout@v6
+      - run: make build
+        env:
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
 
   test:
     needs: wheel
@@ -59,7 +64,7 @@ jobs:
           python-version: ${{ matrix.python }}
       - uses: actions/download-artifact@v8
         with:
-          name: wheel-x86_64
+          name: wheel
           path: dist
       - name: Install the wheel in place of the sources
         env:
@@ -71,3 +76,18 @@ jobs:
       - run: python -m pytest -n auto --dist loadfile
         env:
           OMP_WAIT_POLICY: PASSIVE
+
+  release:
+    if: github.event_name == 'release'
+    needs: test
+    runs-on: ubuntu-latest
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v8
+        with:
+          name: wheel
+          path: dist
+      - run: gh release upload "$GITHUB_REF_NAME" dist/*.whl --repo "$GITHUB_REPOSITORY"
+        env:
+          GH_TOKEN: ${{ github.token }}

@@ -28,6 +28,7 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path / "wrappers"))
     monkeypatch.setenv("RELEASE", "12.6")
     monkeypatch.setattr(cuda_toolkit, "_USUAL_NVCC", str(tmp_path / "nothing"))
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "packages")])
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     return monkeypatch
@@ -44,7 +45,6 @@ def test_the_toolkit_is_found_behind_a_wrapper_and_need_not_match_torch(machine,
     [
         (cuda_toolkit.SKIP_SWITCH, "1", "SKIP_CUDA was set"),
         ("PATH", "/nowhere", "nvcc is not on PATH"),
-        ("CUDA_HOME", "/nowhere", "/nowhere, which has no bin/nvcc"),
         ("RELEASE", "11.8", "CUDA 12 or later"),
         (None, None, "not a CUDA build"),
     ],
@@ -70,10 +70,10 @@ def plug_in(machine, gpus):
 @pytest.mark.parametrize(
     ("gpus", "expected"),
     [
-        ([], cuda_toolkit.DEFAULT_ARCHITECTURES),
+        ([], "7.5;8.0;9.0;10.0+PTX"),
         ([(10, 0), (8, 6), (8, 6)], "8.6;10.0+PTX"),
         ([(6, 1), (8, 0)], "8.0+PTX"),
-        ([(12, 0)], cuda_toolkit.DEFAULT_ARCHITECTURES),
+        ([(12, 0)], "7.5;8.0;9.0;10.0+PTX"),
     ],
     ids=["none", "known", "one-too-old", "newer-than-nvcc"],
 )
@@ -84,10 +84,45 @@ def test_architectures_are_the_users_or_the_gpus_or_the_default(machine, gpus, e
     assert cuda_toolkit.choose_build()[1] == "8.9 Hopper"
 
 
-def test_a_gpu_that_nvcc_has_dropped_gives_a_cpu_only_build(machine):
-    plug_in(machine, [(7, 0)])
-    with pytest.raises(cuda_toolkit.NoCuda, match="no longer supports any GPU"):
+def add_nvidia_smi(tmp_path, row):
+    (tmp_path / "wrappers" / "nvidia-smi").write_text(f"#!/bin/sh\necho '{row}'\n")
+    (tmp_path / "wrappers" / "nvidia-smi").chmod(0o755)
+
+
+@pytest.mark.parametrize(
+    ("row", "release", "reason"),
+    [
+        ("7.0, 580.65.06", "13.0", "no longer supports any GPU"),
+        ("8.6, 550.54.15", "13.0", "needs driver 580, and this is 550"),
+        ("8.6, 550.54.15", "11.8", "CUDA 12 or later"),
+    ],
+)
+def test_a_gpu_without_kernels_stops_the_build(machine, tmp_path, row, release, reason):
+    add_nvidia_smi(tmp_path, row)
+    machine.setenv("RELEASE", release)
+    with pytest.raises(SystemExit, match=rf"(?s){reason}.*make wheel.*SKIP_CUDA=1"):
         cuda_toolkit.choose_build()
+    machine.setenv(cuda_toolkit.SKIP_SWITCH, "1")
+    with pytest.raises(cuda_toolkit.NoCuda):
+        cuda_toolkit.choose_build()
+
+
+def test_a_gpu_that_torch_cannot_see_is_built_for(machine, tmp_path):
+    add_nvidia_smi(tmp_path, "8.6, 550.54.15")
+    assert cuda_toolkit.choose_build()[1] == "8.6+PTX"
+
+
+def test_pip_is_asked_for_nvcc_only_where_it_is_missing(machine, tmp_path):
+    assert cuda_toolkit.missing_requirements() == []
+    machine.setenv("PATH", "/nowhere")
+    assert cuda_toolkit.missing_requirements() == [cuda_toolkit.NVCC_FROM_PIP]
+    machine.setenv(cuda_toolkit.SKIP_SWITCH, "1")
+    assert cuda_toolkit.missing_requirements() == []
+    machine.delenv(cuda_toolkit.SKIP_SWITCH)
+    (tmp_path / "packages" / "nvidia").mkdir(parents=True)
+    (tmp_path / "packages" / "nvidia" / "cu13").symlink_to(tmp_path / "toolkit")
+    assert cuda_toolkit.missing_requirements() == []
+    assert cuda_toolkit.choose_build()[0].home == tmp_path.resolve() / "toolkit"
 
 
 def test_every_op_with_a_cpu_kernel_has_a_cuda_kernel_or_a_stand_in():

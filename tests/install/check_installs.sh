@@ -5,6 +5,10 @@
 #
 # The first three run the demo. other-torch runs the tests under each torch in OTHER_TORCH, on one
 # wheel that was built against TORCH; PYTEST_ADDOPTS can choose among them.
+#
+#   check_installs.sh released-wheel
+#
+# This runs the demo on the wheel in dist/ under each torch in OTHER_TORCH, with nothing on PATH.
 set -euo pipefail
 
 python=${PYTHON:-python3}
@@ -14,8 +18,8 @@ repository=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
 [ $# -gt 0 ] || set -- wheel sdist git other-torch
 for check; do
   case $check in
-    wheel | sdist | git | other-torch) ;;
-    *) echo "unknown check '$check': choose from wheel, sdist, git and other-torch" >&2 && exit 2 ;;
+    wheel | sdist | git | other-torch | released-wheel) ;;
+    *) echo "unknown check '$check': choose from wheel, sdist, git, other-torch and released-wheel" >&2 && exit 2 ;;
   esac
 done
 
@@ -46,10 +50,24 @@ build_distributions() {
 }
 
 run_demo() {
-  "$bin/python" -m torch_lrn_bn
+  PATH=$bin "$bin/python" -m torch_lrn_bn | tee "$scratch/status.txt"
   pip_install --group examples
-  "$bin/python" examples/train_classifier.py | tee "$scratch/demo.txt"
+  PATH=$bin "$bin/python" examples/train_classifier.py | tee "$scratch/demo.txt"
   grep -Eq '^torch_lrn_bn +held-out accuracy (9[789]|100)\.' "$scratch/demo.txt"
+}
+
+# Under a CUDA build of torch.
+has_cuda_kernels() {
+  grep -Eq '^CUDA kernels: +(available|built|not available: torch .* is not a CUDA build)' "$scratch/status.txt"
+}
+
+check_released_wheel() {
+  for each in $other_torch; do
+    new_environment
+    pip_install --only-binary :all: "$each" "$repository"/dist/*manylinux*.whl
+    run_demo
+    has_cuda_kernels
+  done
 }
 
 check_wheel() {
@@ -71,6 +89,7 @@ check_git() {
   new_environment
   pip_install "git+file://$scratch/source"
   run_demo
+  has_cuda_kernels
 }
 
 check_other_torch() {

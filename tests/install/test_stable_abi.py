@@ -13,8 +13,6 @@ import torch_lrn_bn
 LIBRARIES = sorted(Path(torch_lrn_bn.__file__).parent.glob("*.so"))
 STABLE_FUNCTION = re.compile(r"(aoti_)?torch_[a-z0-9_]+|aoti_torch_aten_fill__Scalar")
 SYSTEM_VERSION = re.compile(r".*@+(GLIBC_|GLIBCXX_|CXXABI_|GCC_|libcudart\.).*")
-# libstdc++'s own members have no version where the linker met torch's copy of them first.
-STANDARD_LIBRARY = re.compile(r"_ZN[KRO]*St(?!.*(3c10|2at|5torch|6caffe2)).*")
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads ELF symbol versions")
 
@@ -23,11 +21,7 @@ def imports_beyond_the_system(library):
     command = ["nm", "--dynamic", "--undefined-only", "--with-symbol-versions", library]
     listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     symbols = [line.split() for line in listing.splitlines()]
-    return {
-        name
-        for kind, name in symbols
-        if kind == "U" and not (SYSTEM_VERSION.fullmatch(name) or STANDARD_LIBRARY.fullmatch(name))
-    }
+    return {name for kind, name in symbols if kind == "U" and not SYSTEM_VERSION.fullmatch(name)}
 
 
 def unstable_imports(library):

@@ -12,8 +12,8 @@ from .cpu import library_path
 
 _LIBRARY = library_path("_ops_cuda")
 _REBUILD = (
-    "Install a CUDA build of torch and the CUDA toolkit (nvcc), then in a checkout run "
-    "`TORCH_LRN_BN_REQUIRE_CUDA=1 pip install --no-cache-dir .`"
+    "With a CUDA build of torch, install a release's wheel, or in a checkout run "
+    "`TORCH_LRN_BN_REQUIRE_CUDA=1 pip install --no-cache-dir .`, which fetches nvcc if need be"
 )
 
 
