@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from cuda_autocast import ROUTES, bytes_saved, cudas_rules
 from torch import nn
 
@@ -62,3 +63,27 @@ def test_a_write_to_the_output_before_or_after_its_cast(write, is_before):
             del y, narrow
         gradients += torch.autograd.grad(loss, weight)
     assert torch.equal(*gradients)
+
+
+class Merge(nn.Module):
+    """As in HRNet, or the top-down path of a feature pyramid."""
+
+    def __init__(self, norm, is_norm_upsampled):
+        super().__init__()
+        self.coarse, self.fine = nn.Conv2d(3, 8, 2, 2), nn.Conv2d(3, 8, 1)
+        self.norm, self.is_norm_upsampled = norm, is_norm_upsampled
+
+    def forward(self, x):
+        terms = [F.interpolate(self.coarse(x), scale_factor=2, mode="bilinear"), self.fine(x)]
+        return torch.relu(self.norm(terms.pop(not self.is_norm_upsampled)) + terms[0]) * 2
+
+
+@pytest.mark.parametrize("norm", [nn.BatchNorm2d(8), nn.GroupNorm(2, 8)], ids=["batch", "group"])
+@pytest.mark.parametrize("is_norm_upsampled", [False, True])
+def test_a_fused_add_of_what_autocast_has_upsampled(norm, is_norm_upsampled):
+    model, x = Merge(norm, is_norm_upsampled), torch.randn(2, 3, 8, 8)
+    torch.compiler.reset()
+    with cudas_rules(), torch.autocast("cpu"):
+        y, expected = ROUTES["backend"](model)(x), model(x)
+    torch.testing.assert_close(y, expected, rtol=0.02, atol=0.05)
+    y.sum().backward()

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import torch_lrn_bn as tlb
+from torch_lrn_bn._backend.memory.probes import probe
 
 ROUTES = {"convert": tlb.convert, "backend": lambda m: torch.compile(m, backend="torch_lrn_bn")}
 _WIDENED = ("group_norm", "upsample_nearest2d", "upsample_bilinear2d", "upsample_trilinear3d")
@@ -27,7 +28,9 @@ def cudas_rules():
         for name in _WIDENED:
             library.impl(name, _in_float32(getattr(torch.ops.aten, name).default), "AutocastCPU")
         with mock.patch("torch_lrn_bn.nn._group_norm._WIDENED_ON", ("cpu",)):
+            probe.cache_clear()  # what it has learned holds under one set of rules
             yield
+            probe.cache_clear()
 
 
 def bytes_saved(model, route, x):

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from ..._graph.calls import is_torchs, name_of_call, step_of
-from ..._ops.norm.call import from_plain_tuples, run_in_graph
+from ..._ops.arguments import NARROW
+from ..._ops.norm.call import run_in_graph
 from ..._ops.norm.steps import IDENTITY
 from ..effects import EFFECT, Effect, effect_of
 from ..recognise import named_arguments
@@ -29,9 +30,11 @@ def split_dropouts(graph: fx.Graph) -> None:
 
 
 def split_casts(graph: fx.Graph) -> None:
+    may_be_wider = False  # see `with_real_dtypes`
     for node in _known_calls(graph):
+        may_be_wider |= name_of_call(node) == "interpolate" and value_of(node).dtype in NARROW
         if name_of_call(node).startswith(("conv", "linear")) and node.args:
-            _split_cast(node)
+            _split_cast(node, may_be_wider)
 
 
 def _add(beside: fx.Node, function: Callable[..., Tensor], *args: Any) -> fx.Node:
@@ -69,20 +72,45 @@ def _noise(mask: Tensor, p: float, dtype: torch.dtype) -> Tensor:
     return mask.to(dtype).div_(1 - p)
 
 
-def _split_cast(node: fx.Node) -> None:
+def _split_cast(node: fx.Node, may_be_wider: bool) -> None:
     """Under autocast, what a convolution keeps is a cast of its input."""
     source: Any = node.args[0]
     x, dtype = tensor_of(source), value_of(node).dtype
-    if x is None or x.dtype == dtype or (x.is_leaf and x.requires_grad):  # that cast is cached
+    if x is None or (x.is_leaf and x.requires_grad):  # that cast is cached
         return
-    origin = source
-    while step_of(origin) is IDENTITY:
-        origin = origin.args[0]
-    if origin.target is run_in_graph:
-        call = from_plain_tuples(*origin.args)
-        if not call.norm.widens and getattr(value_of(call.x), "dtype", None) == dtype:
-            return  # the norm gives that dtype already
-    node.update_arg(0, _add(node, _cast, source, dtype))
+    if source.target is F.interpolate and x.dtype == dtype and _only_repeats_for(source, node):
+        source.meta[EFFECT], source.target = effect_of(source), interpolate
+    if x.dtype != dtype and not _comes_from_a_norm(source):
+        node.update_arg(0, _add(node, _cast, source, dtype))
+    elif x.dtype != dtype or (may_be_wider and dtype in NARROW):
+        node.update_arg(0, cast := _add(node, _cast_if_wider, source, dtype))
+        cast.meta[EFFECT] = Effect.VIEW
+
+
+def _only_repeats_for(upsampling: fx.Node, user: fx.Node) -> bool:
+    is_narrow = value_of(upsampling).dtype in NARROW and effect_of(upsampling) is not Effect.UNKNOWN
+    return (
+        is_narrow
+        and named_arguments(upsampling)["mode"] == "nearest"
+        and [*upsampling.users] == [user]
+    )
+
+
+def interpolate(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Repeating values in float32, only to cast them back, would take three times the bytes."""
+    with torch.autocast(input.device.type, enabled=False):
+        return F.interpolate(input, *args, **kwargs)
+
+
+def _comes_from_a_norm(node: Any) -> bool:
+    """A fused one may stay in 16 bits, whatever its example says."""
+    while node.target is not run_in_graph and (step_of(node) is IDENTITY or EFFECT in node.meta):
+        node = node.all_input_nodes[0]
+    return node.target is run_in_graph
+
+
+def _cast_if_wider(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype)
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -10,6 +10,7 @@ from ..._compat import is_functionalized, is_watched, lean_apply
 from ..._memory.block import open_blocks
 from ..._memory.hooks import note
 from ..._memory.offers import NO_GRADIENT
+from ..arguments import NARROW, is_autocast, promote_under_autocast, widened_under_autocast
 from ..dispatch import is_plain_eager
 from ..function import Context, Inputs
 from . import backward
@@ -124,10 +125,28 @@ def from_plain_tuples(*parts: Any) -> NormCall:
     return NormCall(x, scale, offset, _norm_of(norm), Tail(*tail))
 
 
+def _has_mixed_dtypes(x: Tensor, scale: Tensor | None, side_input: Tensor | None) -> bool:
+    if side_input is not None and side_input.dtype != x.dtype:
+        return True
+    return scale is not None and scale.dtype != x.dtype and scale.dtype in NARROW
+
+
+def with_real_dtypes(call: NormCall) -> NormCall:
+    """CUDA's autocast upsamples in float32, but Dynamo's examples of the result have 16 bits."""
+    x, scale, offset, norm, tail = call
+    if (side_input := tail.side_input) is not None:
+        x = x if norm.widens else promote_under_autocast(x, side_input)[0]
+        tail = tail._replace(side_input=side_input.to(norm.output_dtype(x)))
+    scale, offset = (widened_under_autocast(vector, x) for vector in (scale, offset))
+    return NormCall(x, scale, offset, norm, tail)
+
+
 def run_in_graph(
     x: Tensor, scale: Tensor | None, offset: Tensor | None, plain_norm: Inputs, plain_tail: Inputs
 ) -> Tensor:
     norm, tail = _norm_of(plain_norm), new_tuple(Tail, plain_tail)
+    if _has_mixed_dtypes(x, scale, tail.side_input) and is_autocast(x):
+        return run(with_real_dtypes(NormCall(x, scale, offset, norm, tail)))
     side_input, slopes, _, _, _ = tail
     trains = scale is not None and scale.requires_grad and torch.is_grad_enabled()
     is_usual = trains and norm.of_input and norm.peers is None and type(x) is Tensor
