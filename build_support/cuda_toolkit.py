@@ -25,7 +25,7 @@ _OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 _USUAL_NVCC = "/usr/local/cuda/bin/nvcc"
 _WAYS_ON = f"""Go on in one of these ways:
   - Run plain `pip install .`, which fetches a CUDA build of torch and nvcc 13 for the build.
-  - Install the wheel that `make wheel` builds. It takes drivers from 525 on, and GPUs from Volta on.
+  - Install the wheel that `make wheel` builds. It takes drivers from 525 and GPUs from Volta.
   - Set CUDA_HOME to a CUDA toolkit that suits this GPU and its driver.
   - Set {SKIP_SWITCH}=1 to build for the CPU alone."""
 
@@ -57,7 +57,7 @@ class Gpus:
 
 
 def _find_gpus() -> Gpus:
-    """The build's torch may be too new for the driver, and then sees none. So nvidia-smi is asked."""
+    """nvidia-smi comes first, as a torch that is too new for the driver sees none."""
     query = ["nvidia-smi", "--query-gpu=compute_cap,driver_version", "--format=csv,noheader"]
     has_tool = shutil.which(query[0]) is not None
     listing = subprocess.run(query, capture_output=True, text=True).stdout if has_tool else ""

@@ -190,7 +190,7 @@ LRN_BN_DEVICE void finish_in_block(const Earlier& partials, const ChannelRun& ru
 }
 
 template <class F, class Finish>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 1)
     finish_kernel(Partials<F> partials, int channels_per_block, Finish finish) {
   const int64_t first = int64_t{blockIdx.x} * channels_per_block;
   const int64_t channels = partials.extent.channels;

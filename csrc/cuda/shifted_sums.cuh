@@ -60,7 +60,12 @@ struct ShiftedSumsPass {
   using Coefficients = Compute<T>;
   static constexpr bool kHasSamples = false;
   static constexpr bool kReadsSums = false;
+#if __CUDA_ARCH__ >= 1000
+  static constexpr int kInFlight =
+      sizeof(T) == 2 ? 4 : 8;  // with more, ptxas spills registers there
+#else
   static constexpr int kInFlight = 8;
+#endif
   static constexpr Summing kSumming = Summing::kCompensated;
 
   struct Source {

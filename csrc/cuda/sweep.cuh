@@ -68,10 +68,11 @@ __global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
   sweeper.template run<Code::kFull>(sweeper.plan.schedule.block_in_grid());
 }
 
-// For blocks that hold whole channels. The second pass finds its input in cache.
+// For blocks that hold whole channels. The second pass finds its input in cache. From sm_100 on,
+// float64 needs more registers than two blocks leave it.
 template <class T, template <class> class Walk, template <class> class First,
           template <class> class Second>
-__global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(kBlock, sizeof(T) == 8 ? 1 : kSweepBlocksPerMultiprocessor)
     both_sweeps_kernel(Sweeper<T, Walk, First> first, Sweeper<T, Walk, Second> second) {
   first.template run<Code::kShort>(blockIdx.x);
   __syncthreads();
