@@ -127,6 +127,12 @@ def _conformer_convolutions() -> nn.Module:
     return nn.Sequential(*map(_Residual, modules))
 
 
+def _sam_neck() -> nn.Module:
+    from transformers.models.sam import modeling_sam
+
+    return modeling_sam.SamVisionNeck(modeling_sam.SamVisionConfig(hidden_size=64))
+
+
 def _smp_unet() -> nn.Module:
     import segmentation_models_pytorch as smp
 
@@ -222,10 +228,46 @@ HUNGRY: dict[str, Build] = {
     "torchvision convnext_tiny": partial(_torchvision, "convnext_tiny"),
     "timm convnextv2_nano": partial(_timm, "convnextv2_nano"),
     "monai MedNeXt": partial(_monai, "MedNeXt", init_filters=16, kernel_size=3),
+    "diffusers AutoencoderKLWan": partial(_diffusers, "AutoencoderKLWan", base_dim=32),
     "transformers Conformer's convolutions": _conformer_convolutions,
     "diffusers UNet2DModel, bfloat16": lambda: _UnderAutocast(
         ARCHITECTURES["diffusers UNet2DModel"]()
     ),
+}
+_DC_AE_BLOCKS = ("ResBlock", "ResBlock", "EfficientViTBlock")
+# With layer norm, RMS norm or GRN, and the shape of a small input.
+OVER_CHANNELS: dict[str, tuple[Build, tuple[int, ...]]] = {
+    "torchvision convnext_tiny": (HUNGRY["torchvision convnext_tiny"], (2, 3, 64, 64)),
+    "timm convnextv2_atto": (partial(_timm, "convnextv2_atto"), (2, 3, 64, 64)),
+    "transformers ConvNextV2": (
+        partial(_hugging_face, "ConvNextV2", depths=[1] * 4),
+        (2, 3, 64, 64),
+    ),
+    "monai MedNeXt with GRN": (
+        partial(
+            _monai,
+            "MedNeXt",
+            init_filters=8,
+            kernel_size=3,
+            global_resp_norm=True,
+            blocks_down=(1, 1),
+            blocks_up=(1, 1),
+        ),
+        (2, 1, 16, 16, 16),
+    ),
+    "transformers SAM's neck": (_sam_neck, (2, 16, 16, 64)),
+    "diffusers DC-AE": (
+        partial(
+            _diffusers,
+            "AutoencoderDC",
+            **{f"{half}_block_types": _DC_AE_BLOCKS for half in ("encoder", "decoder")},
+            **{f"{half}_block_out_channels": (32, 64, 64) for half in ("encoder", "decoder")},
+            **{f"{half}_layers_per_block": (1, 1, 1) for half in ("encoder", "decoder")},
+            **{f"{half}_qkv_multiscales": ((), (), (5,)) for half in ("encoder", "decoder")},
+        ),
+        (2, 3, 32, 32),
+    ),
+    "diffusers AutoencoderKLWan": (HUNGRY["diffusers AutoencoderKLWan"], (1, 3, 5, 16, 16)),
 }
 _VOLUME, _IMAGE = (2, 1, 64, 64, 64), (2, 3, 128, 128)
 # The input of a timed step, where that is not 16 of ImageNet's.
@@ -236,6 +278,7 @@ SHAPES = {
 } | {
     "monai UNet": (2, 1, 96, 96, 96),  # as in MONAI's tutorials
     "monai MedNeXt": _VOLUME,
+    "diffusers AutoencoderKLWan": (1, 3, 5, 96, 96),
     "torchvision Faster R-CNN": (2, 3, 512, 512),
     "torchvision Faster R-CNN's backbone": (2, 3, 512, 512),
     "transformers Conformer's convolutions": (16, 500, 256),

@@ -152,3 +152,34 @@ def parameter_grad(terms, parameter, dim=-1):
     terms = _double(terms).movedim(dim, 1)
     sums = terms.reshape(*terms.shape[:2], -1).sum(2)
     return sums.sum(0) if parameter is None else sums.sum_to_size(parameter.shape)
+
+
+def _affine(values, scale, offset):
+    values = values if scale is None else values * _double(scale)
+    return values if offset is None else values + _double(offset)
+
+
+def pixel_norm(kind, x, scale, offset, epsilon, dim):
+    """Before its activation. `kind` is "layer", "rms" or "clamped"."""
+    x = _double(x).movedim(dim, -1)
+    if kind == "layer":
+        x = x - x[..., :1].detach()  # which keeps a constant pixel exact
+        x = x - x.mean(-1, keepdim=True)
+    spread = x.square().mean(-1, keepdim=True)
+    padded = spread.clamp(min=epsilon) if kind == "clamped" else spread + epsilon
+    return _affine(x / padded.sqrt(), scale, offset).movedim(-1, dim)
+
+
+def response_norm(x, scale, offset, epsilon, dim):
+    x = _double(x).movedim(dim, -1)
+    lengths = torch.linalg.vector_norm(x[..., None, :], dim=[*range(1, x.dim())], keepdim=True)[
+        ..., 0, :
+    ]
+    y = x + _affine(x * lengths / (lengths.mean(-1, keepdim=True) + epsilon), scale, offset)
+    return y.movedim(-1, dim)
+
+
+def channel_norm(kind, x, scale, offset, epsilon, dim, activation=None, negative_slope=0.01):
+    if kind == "response":
+        return response_norm(x, scale, offset, epsilon, dim)
+    return activate(pixel_norm(kind, x, scale, offset, epsilon, dim), activation, negative_slope)

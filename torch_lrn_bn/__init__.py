@@ -1,4 +1,4 @@
-"""Fast, accurate LRN and fused batch, group and instance norm for PyTorch.
+"""Fast, accurate LRN, GRN and fused batch, group, instance, layer and RMS norm for PyTorch.
 
 The functions here follow TensorFlow's ops and default to NHWC. The layers in `torch_lrn_bn.nn` sit
 in PyTorch models and default to NCHW.
@@ -15,6 +15,9 @@ from ._functional import (
     fused_batch_norm,
     fused_batch_norm_grad,
     fused_group_norm,
+    fused_layer_norm,
+    fused_rms_norm,
+    global_response_norm,
     lrn,
     lrn_grad,
     relu,
@@ -26,6 +29,11 @@ from ._memory.attached import SaveMemoryHook
 from ._memory.block import SavedMemory, save_memory
 from ._native.cpu import get_instruction_set, instruction_sets, set_instruction_set
 from ._ops.batch_norm_ops import FusedBatchNormFunction
+from ._ops.channel_norm_ops import (
+    FusedLayerNormFunction,
+    FusedRMSNormFunction,
+    GlobalResponseNormFunction,
+)
 from ._ops.group_norm_ops import FusedGroupNormFunction
 from ._ops.lrn import LRNFunction
 from ._ops.relu import ReluFunction
@@ -42,6 +50,9 @@ __all__ = [
     "FusedBatchNormGradResult",
     "FusedBatchNormResult",
     "FusedGroupNormFunction",
+    "FusedLayerNormFunction",
+    "FusedRMSNormFunction",
+    "GlobalResponseNormFunction",
     "Handler",
     "LRNFunction",
     "LayerReport",
@@ -60,7 +71,10 @@ __all__ = [
     "fused_batch_norm",
     "fused_batch_norm_grad",
     "fused_group_norm",
+    "fused_layer_norm",
+    "fused_rms_norm",
     "get_instruction_set",
+    "global_response_norm",
     "instruction_sets",
     "lrn",
     "lrn_grad",

@@ -7,12 +7,14 @@ from torch import Tensor
 from ._ops.activations import DEFAULT_SLOPE, activation_code
 from ._ops.arguments import (
     channel_dim_of,
+    check_slope_is_a_number,
     check_slope_is_used,
     promote_under_autocast,
     slope_arguments,
     widened_under_autocast,
 )
 from ._ops.batch_norm_ops import call_fused_batch_norm
+from ._ops.channel_norm_ops import call_layer_norm, call_response_norm, call_rms_norm
 from ._ops.dispatch import ops
 from ._ops.group_norm_ops import call_fused_group_norm
 from ._ops.lrn import call_lrn
@@ -194,6 +196,78 @@ def fused_group_norm(
     scale, offset = widened_under_autocast(scale, x), widened_under_autocast(offset, x)
     tail = (side_input, code, *slope_arguments(negative_slope, x))
     return call_fused_group_norm(x, num_groups, scale, offset, epsilon, dim, *tail, False)[0]
+
+
+def fused_layer_norm(
+    x: Tensor,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    epsilon: float = 1e-5,
+    data_format: str = "NHWC",
+    *,
+    activation: str | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
+) -> Tensor:
+    """`activation((x - m) * rsqrt(v + epsilon) * scale + offset)`.
+
+    `m` and `v` are the mean and the biased variance of each pixel's channels.
+
+    Args:
+        x: `(N, *, C)`, or `(N, C, *)` for "NCHW"; any float dtype and strides.
+        scale, offset, epsilon, data_format, activation: As in `fused_batch_norm`.
+        negative_slope: For "leaky_relu": any finite number.
+
+    Returns:
+        A tensor with the shape, dtype and layout of `x`.
+    """
+    operands = _operands(x, scale, offset, epsilon, data_format)
+    return call_layer_norm(*operands, *_activation(activation, negative_slope), False)
+
+
+def fused_rms_norm(
+    x: Tensor,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    epsilon: float = 1e-6,
+    data_format: str = "NHWC",
+    *,
+    activation: str | None = None,
+    negative_slope: float = DEFAULT_SLOPE,
+) -> Tensor:
+    """`activation(x * rsqrt(mean(x^2) + epsilon) * scale + offset)`, over each pixel's channels.
+
+    Its arguments and its result are those of `fused_layer_norm`.
+    """
+    operands = _operands(x, scale, offset, epsilon, data_format)
+    return call_rms_norm(*operands, *_activation(activation, negative_slope), False, False)
+
+
+def global_response_norm(
+    x: Tensor,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    epsilon: float = 1e-6,
+    data_format: str = "NHWC",
+) -> Tensor:
+    """ConvNeXt-V2's GRN: `x + scale * x * g / (mean(g) + epsilon) + offset`.
+
+    `g` is the L2 norm of each sample's channel, and its mean is over the sample's channels. The
+    arguments and the result are those of `fused_layer_norm`.
+    """
+    return call_response_norm(*_operands(x, scale, offset, epsilon, data_format), False)
+
+
+def _operands(
+    x: Tensor, scale: Tensor | None, offset: Tensor | None, epsilon: float, data_format: str
+) -> tuple[object, ...]:
+    vectors = widened_under_autocast(scale, x), widened_under_autocast(offset, x)
+    return x, *vectors, epsilon, channel_dim_of(data_format)
+
+
+def _activation(name: str | None, negative_slope: float) -> tuple[int, float]:
+    check_slope_is_a_number(negative_slope)
+    check_slope_is_used(negative_slope, code := activation_code(name))
+    return code, negative_slope
 
 
 def relu(features: Tensor) -> Tensor:

@@ -33,6 +33,8 @@ MODELS = [
     "torchvision alexnet with LRN",
     "monai DynUNet",
     "monai SegResNet",
+    "timm convnextv2_nano",
+    "diffusers AutoencoderKLWan",
 ]
 
 

@@ -183,6 +183,46 @@ def in_prelu(peers: Peers) -> Rows:
         yield str(case), _training_timers(case, layers)
 
 
+def _channel_norm_rows(
+    work: str, ours: Callable[[int], nn.Module], shapes: Sequence[workloads.Shape], peers: Peers
+) -> Rows:
+    for case in cases(shapes, torch.float32):
+        stock = partial(workloads.StockChannelNorm, case, work)
+        layers = {OURS: ours(case.channels), STOCK: stock()}
+        if peers.compile:
+            layers[COMPILED] = workloads.compiled(stock())
+        yield str(case), _training_timers(case, layers)
+
+
+def ln_gelu(peers: Peers) -> Rows:
+    """Layer norm over channels + GELU"""
+    ours = partial(torch_lrn_bn.nn.FusedLayerNorm, activation="gelu")
+    return _channel_norm_rows("ln", ours, workloads.PIXEL_NORM_SHAPES, peers)
+
+
+def rms_silu(peers: Peers) -> Rows:
+    """RMS norm over channels + SiLU"""
+    ours = partial(torch_lrn_bn.nn.FusedRMSNorm, activation="silu")
+    return _channel_norm_rows("rms", ours, workloads.PIXEL_NORM_SHAPES, peers)
+
+
+def grn(peers: Peers) -> Rows:
+    """GRN"""
+    ours = torch_lrn_bn.nn.GlobalResponseNorm
+    return _channel_norm_rows("grn", ours, workloads.RESPONSE_NORM_SHAPES, peers)
+
+
+def ln_sequences(_: Peers) -> Rows:
+    """A transformer's own layer norm"""
+    for shape, dtype in product(workloads.SEQUENCE_SHAPES, (torch.float32, torch.bfloat16)):
+        case = Case(shape, dtype, channels_last=False)
+        ours = torch_lrn_bn.nn.FusedLayerNorm(shape[-1], dtype=dtype, data_format="NHWC")
+        yield (
+            str(case),
+            _training_timers(case, {OURS: ours, STOCK: nn.LayerNorm(shape[-1], dtype=dtype)}),
+        )
+
+
 def relu_grad(_: Peers) -> Rows:
     """relu_grad, with x * g as the floor"""
     for shape in BATCH_NORM_SHAPES:
@@ -283,6 +323,10 @@ SUITES: dict[str, Callable[[Peers], Rows]] = {
         gn_silu,
         in_leaky_relu,
         in_prelu,
+        ln_gelu,
+        rms_silu,
+        grn,
+        ln_sequences,
         lrn_variants,
         bn_silu,
         bn_hardswish,

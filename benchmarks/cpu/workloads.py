@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import torch_lrn_bn
@@ -46,6 +47,32 @@ INSTANCE_NORM_SHAPES = [
     (12, 64, 64, 64),
     (1, 64, 256, 256),
     (1, 256, 64, 64),
+]
+# ConvNeXt's stages, SAM's neck, NAFNet, and the Wan autoencoder.
+PIXEL_NORM_SHAPES = [
+    (32, 96, 56, 56),
+    (32, 192, 28, 28),
+    (32, 384, 14, 14),
+    (32, 768, 7, 7),
+    (2, 256, 64, 64),
+    (4, 32, 256, 256),
+    (1, 96, 4, 128, 128),
+]
+# ConvNeXt-V2's stages, and MedNeXt.
+RESPONSE_NORM_SHAPES = [
+    (16, 320, 56, 56),
+    (16, 640, 28, 28),
+    (16, 1280, 14, 14),
+    (16, 2560, 7, 7),
+    (2, 64, 32, 32, 32),
+]
+SEQUENCE_SHAPES = [
+    (1, 32, 512),
+    (1, 128, 512),
+    (1, 197, 768),
+    (4, 128, 512),
+    (8, 197, 768),
+    (32, 197, 768),
 ]
 LRN_SIZE, LRN_ALPHA, LRN_BETA = 5, 1e-4, 0.75
 EPSILON = 1e-5
@@ -193,6 +220,29 @@ def our_group_norm(case: Case, activation: str) -> nn.Module:
     return torch_lrn_bn.nn.FusedGroupNorm(
         case.channels, case.channels, activation="leaky_relu", negative_slope=slope
     )
+
+
+class StockChannelNorm(nn.Module):
+    """Layer norm + GELU as torchvision writes it, RMS norm + SiLU as timm does, or timm's GRN."""
+
+    def __init__(self, case: Case, work: str) -> None:
+        super().__init__()
+        self.work = work
+        self.weight = nn.Parameter(torch.ones(case.channels, dtype=case.dtype))
+        self.bias = None if work == "rms" else nn.Parameter(torch.zeros_like(self.weight))
+
+    def forward(self, x: Tensor) -> Tensor:
+        shape = (-1, *[1] * (x.dim() - 2))
+        if self.work == "ln":
+            y = F.layer_norm(x.movedim(1, -1), self.weight.shape, self.weight, self.bias)
+            return F.gelu(y.movedim(-1, 1))
+        if self.bias is None:
+            return F.silu(
+                x * (x.pow(2).mean(1, keepdim=True) + 1e-6).rsqrt() * self.weight.view(shape)
+            )
+        lengths = x.norm(2, dim=tuple(range(2, x.dim())), keepdim=True)
+        responses = lengths / (lengths.mean(1, keepdim=True) + 1e-6)
+        return x + torch.addcmul(self.bias.view(shape), self.weight.view(shape), x * responses)
 
 
 def compiled(layer: nn.Module) -> Any:

@@ -204,6 +204,46 @@ struct GroupNormGradArgs {
   double* slope_terms;  // may be null
 };
 
+// GRN is a group norm of one group, with other arithmetic. It has no mean, and in the variance's
+// place each channel's L2 norm. Backward takes those again.
+struct ResponseNormGradArgs {
+  GroupNormArgs statistics;  // without y
+  GroupNormGradArgs gradients;
+};
+
+// What a pixel's channels are divided by.
+enum class PixelDivisor : int32_t {
+  kDeviation,   // layer norm: sqrt(variance + epsilon), after the mean is taken off
+  kRms,         // sqrt(mean(x^2) + epsilon)
+  kClampedRms,  // sqrt(max(mean(x^2), epsilon))
+};
+
+struct PixelNorm {
+  Extent extent;  // never empty
+  DType dtype;
+  bool widens;
+  PixelDivisor divisor;
+  double epsilon;
+  Activation activation;
+  double negative_slope;
+  ChannelVector scale;   // absent: 1
+  ChannelVector offset;  // absent: 0
+  const void* x;
+};
+
+struct PixelNormArgs {
+  PixelNorm norm;
+  void* y;
+};
+
+struct PixelNormGradArgs {
+  PixelNorm norm;
+  const void* dy;
+  void* dx;
+  ChannelVector scale_grad;
+  ChannelVector offset_grad;
+};
+
 // Value i of a parameter's gradient is the sum of terms i, i + size, i + 2 * size and so on.
 struct ParameterGrad {
   const double* terms;

@@ -42,7 +42,8 @@ class Group {
   // Among the tensor's channels.
   LRN_BN_IN_KERNEL int64_t first_channel() const { return index_ * size(); }
 
-  LRN_BN_IN_KERNEL void read_statistics() {
+  template <class Team>
+  LRN_BN_IN_KERNEL void read_statistics(const Team&) {
     use(norm_.mean.get_or(sample_, in_sample_, 0), norm_.variance.get_or(sample_, in_sample_, 0));
   }
 
@@ -59,10 +60,6 @@ class Group {
     use(moments.mean, variance);
   }
 
-  LRN_BN_IN_KERNEL F current_scale(int64_t c) const {
-    return static_cast<F>(value(norm_.current_scale, c, scale(c)));
-  }
-
   LRN_BN_IN_KERNEL F factor() const { return saturate<F>(inverse_std_); }
 
   LRN_BN_IN_KERNEL F leak(int64_t c) const {
@@ -74,10 +71,11 @@ class Group {
     return make_normalizer<F>(mean_, padded_variance_, gain, value(norm_.offset, c, 0));
   }
 
-  // The terms for the scale and the offset hold sum(dz d) and sum(dz). It finishes the former.
-  template <class Team>
-  LRN_BN_IN_KERNEL GradCorrection<F> finish_grad_sums(const GroupNormGradArgs& args,
-                                                      const Team& team) const {
+  // The terms for the scale and the offset hold sum(dz d) and sum(dz). It finishes the former, and
+  // calls set(c, correction, weight) for each of the member's channels.
+  template <class Team, class Set>
+  LRN_BN_IN_KERNEL void finish_grad_sums(const GroupNormGradArgs& args, const Team& team,
+                                         Set set) const {
     const double remainder = mean_remainder<F>(mean_);
     GradSums sums = {0, 0};
     for (int64_t c = team.first(); c < size(); c += Team::kSize) {
@@ -90,11 +88,17 @@ class Group {
     }
     sums = {team.sum(sums.dz), team.sum(sums.dz_centered)};
     const double count = static_cast<double>(norm_.groups.sample.values_per_channel() * size());
-    return make_correction<F>(sums, count, inverse_std_, remainder);
+    const GradCorrection<F> correction = make_correction<F>(sums, count, inverse_std_, remainder);
+    for (int64_t c = team.first(); c < size(); c += Team::kSize)
+      set(c, correction, current_scale(c));
   }
 
  private:
   LRN_BN_IN_KERNEL F scale(int64_t c) const { return static_cast<F>(value(norm_.scale, c, 1)); }
+
+  LRN_BN_IN_KERNEL F current_scale(int64_t c) const {
+    return static_cast<F>(value(norm_.current_scale, c, scale(c)));
+  }
 
   LRN_BN_IN_KERNEL void use(double mean, double variance) {
     mean_ = mean;

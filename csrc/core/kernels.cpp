@@ -16,6 +16,10 @@ const lrn_bn::Kernels* torch_lrn_bn_kernels() {
                                           group_norm,
                                           group_norm_grad,
                                           parameter_grads,
-                                          checksum};
+                                          checksum,
+                                          pixel_norm,
+                                          pixel_norm_grad,
+                                          response_norm,
+                                          response_norm_grad};
   return &kTable;
 }

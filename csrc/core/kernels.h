@@ -53,6 +53,10 @@ struct Kernels {
   void (*group_norm_grad)(const GroupNormGradArgs&, Context&);
   void (*parameter_grads)(const ParameterGradsArgs&, Context&);
   void (*checksum)(const ChecksumArgs&, Context&);
+  void (*pixel_norm)(const PixelNormArgs&, Context&);
+  void (*pixel_norm_grad)(const PixelNormGradArgs&, Context&);
+  void (*response_norm)(const GroupNormArgs&, Context&);
+  void (*response_norm_grad)(const ResponseNormGradArgs&, Context&);
 };
 
 // The table's entries, which each kernel library defines: one an instruction set, and one for CUDA.
@@ -73,6 +77,10 @@ void group_norm(const GroupNormArgs& args, Context& context);
 void group_norm_grad(const GroupNormGradArgs& args, Context& context);
 void parameter_grads(const ParameterGradsArgs& args, Context& context);
 void checksum(const ChecksumArgs& args, Context& context);
+void pixel_norm(const PixelNormArgs& args, Context& context);
+void pixel_norm_grad(const PixelNormGradArgs& args, Context& context);
+void response_norm(const GroupNormArgs& args, Context& context);
+void response_norm_grad(const ResponseNormGradArgs& args, Context& context);
 
 }  // namespace entries
 }  // namespace lrn_bn

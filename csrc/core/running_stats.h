@@ -39,8 +39,6 @@ struct RunningStats {
   ChannelVector skipped;
 };
 
-LRN_BN_HOST_DEVICE bool is_finite(double value) { return fabs(value) <= DBL_MAX; }
-
 LRN_BN_HOST_DEVICE bool can_hold(const RunningStats& running, double mean, double variance) {
   const double largest = running.variance.dtype == DType::kFloat64 ? DBL_MAX : FLT_MAX;
   return fabs(mean) <= largest && fabs(variance) <= largest;

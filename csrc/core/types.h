@@ -1,6 +1,8 @@
 // The element types and the view of a tensor that every kernel works on.
 #pragma once
 
+#include <cfloat>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -53,6 +55,8 @@ using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 LRN_BN_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 LRN_BN_HOST_DEVICE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+LRN_BN_HOST_DEVICE bool is_finite(double value) { return fabs(value) <= DBL_MAX; }
 
 template <class To, class From>
 LRN_BN_HOST_DEVICE To bit_cast(const From& from) {

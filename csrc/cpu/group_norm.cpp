@@ -1,5 +1,6 @@
-// Group norm, forward and backward, as batch norm's phases on one piece after another.
+// Group norm and GRN, forward and backward, as batch norm's phases on one piece after another.
 #include "core/group.h"
+#include "core/response.h"
 #include "cpu/group_pieces.h"
 #include "cpu/moments_taker.h"
 #include "cpu/norm_phases.h"
@@ -25,10 +26,8 @@ template <class T>
 struct PieceWork {
   using F = Compute<T>;
 
-  PieceWork(const GroupNorm& norm, const Piece& piece, const T* x, const Context& context,
-            const Context* threads)
-      : norm(norm),
-        piece(piece),
+  PieceWork(const Piece& piece, const T* x, const Context& context, const Context* threads)
+      : piece(piece),
         x(x),
         context(context),
         threads(threads),
@@ -41,15 +40,16 @@ struct PieceWork {
   }
 
   // Calls body(group, first), where `first` is the group's first channel in the piece.
-  template <class Body>
-  void for_groups(Body body) const {
+  template <template <class> class Kind, class Body>
+  void for_groups(const GroupNorm& norm, Body body) const {
     for (int64_t index = piece.groups.begin; index < piece.groups.end; ++index) {
-      Group<F> group(norm, index);
+      Kind<F> group(norm, index);
       body(group, (index - piece.groups.begin) * group.size());
     }
   }
 
-  void set_normalizers(const Group<F>& group, int64_t first) const {
+  template <class Kind>
+  void set_normalizers(const Kind& group, int64_t first) const {
     for (int64_t c = 0; c < group.size(); ++c) {
       set_normalizer(table, first + c, group.normalizer(c));
       table[kLeak][first + c] = group.leak(c);
@@ -66,7 +66,6 @@ struct PieceWork {
     });
   }
 
-  const GroupNorm& norm;
   const Piece& piece;
   const T* const x;  // the piece's own
   const Context& context;
@@ -85,35 +84,38 @@ bool stashes_dz(const PieceWork<T>& work, const GradTensors& tensors) {
          work.piece.extent.size() <= room;
 }
 
-template <class T>
+template <template <class> class Kind, class T>
+void take_statistics(const GroupNormArgs& args, const PieceWork<T>& work) {
+  const MomentsTaker<T> taker(work.tiling, work.table, work.x);
+  taker.take(work.share);
+  work.template for_groups<Kind>(args.norm, [&](auto& group, int64_t first) {
+    group.take_statistics(args, &taker[first], Alone{});
+    work.set_normalizers(group, first);
+  });
+}
+
+template <template <class> class Kind, class T>
+void read_statistics(const GroupNorm& norm, const PieceWork<T>& work) {
+  work.template for_groups<Kind>(norm, [&](auto& group, int64_t first) {
+    group.read_statistics(Alone{});
+    work.set_normalizers(group, first);
+  });
+}
+
+template <template <class> class Kind, class T>
 void forward(const GroupNormArgs& args, const PieceWork<T>& work) {
   const OutputTensors& all = args.tensors;
   const OutputTensors tensors{all.activation, work.x, work.own(all.side_input), nullptr};
-  if (args.mean == nullptr) {
-    work.for_groups([&](auto& group, int64_t first) {
-      group.read_statistics();
-      work.set_normalizers(group, first);
-    });
-  } else {
-    const MomentsTaker<T> taker(work.tiling, work.table, tensors.x);
-    taker.take(work.share);
-    work.for_groups([&](auto& group, int64_t first) {
-      group.take_statistics(args, &taker[first], Alone{});
-      work.set_normalizers(group, first);
-    });
-  }
+  args.variance ? take_statistics<Kind>(args, work) : read_statistics<Kind>(args.norm, work);
   work.write_result(work.own(all.y), [&](const TileWork<T>& tile) { write_output(tile, tensors); });
 }
 
-template <class T>
+// Once the table has the normalizers.
+template <template <class> class Kind, class T>
 void backward(const GroupNormGradArgs& args, const PieceWork<T>& work, T* dx) {
   const GradTensors& all = args.tensors;
   const GradTensors tensors{all.activation,           work.own(all.dy), work.x, work.own(all.y),
                             work.own(all.side_input), work.own(all.dz), nullptr};
-  work.for_groups([&](auto& group, int64_t first) {
-    group.read_statistics();
-    work.set_normalizers(group, first);
-  });
   const bool stashes = stashes_dz(work, tensors);
   const Buffer<Compute<T>> buffer(stashes ? work.piece.extent.size() : 0);
   Compute<T>* const stash = stashes ? buffer.data() : nullptr;
@@ -123,15 +125,14 @@ void backward(const GroupNormGradArgs& args, const PieceWork<T>& work, T* dx) {
   });
   const SumRows totals = sums.total({0, work.tiling.extent().channels});
   double* const terms[] = {args.offset_terms, args.scale_terms, args.slope_terms};
-  work.for_groups([&](auto& group, int64_t first) {
+  work.template for_groups<Kind>(args.norm, [&](auto& group, int64_t first) {
     for (int s = 0; s < kMostSums && terms[s] != nullptr; ++s) {
       std::copy_n(totals[s] + first, group.size(), terms[s] + group.first_channel());
     }
-    group.read_statistics();
-    const auto correction = group.finish_grad_sums(args, Alone{});
-    for (int64_t c = 0; c < group.size(); ++c) {
-      set_correction(work.table, first + c, correction, group.current_scale(c));
-    }
+    group.read_statistics(Alone{});
+    group.finish_grad_sums(args, Alone{}, [&](int64_t c, const auto& correction, auto weight) {
+      set_correction(work.table, first + c, correction, weight);
+    });
   });
   const GradTensors second = for_second_pass<T>(tensors);
   work.write_result(dx, [&](const TileWork<T>& tile) {
@@ -151,12 +152,12 @@ void for_each_piece(const GroupNorm& norm, const void* x, void* dx, const Contex
       const X* const own_x = static_cast<const X*>(x) + piece.first_element;
       X* const own_dx = dx ? static_cast<X*>(dx) + piece.first_element : nullptr;
       if constexpr (std::is_same_v<X, T>) {
-        body(PieceWork<T>(norm, piece, own_x, context, threads), own_dx);
+        body(PieceWork<T>(piece, own_x, context, threads), own_dx);
       } else {
         const int64_t size = piece.extent.size();
         const Buffer<T> wide_x(size), wide_dx(dx ? size : 0);
         convert(own_x, wide_x.data(), size);
-        body(PieceWork<T>(norm, piece, wide_x.data(), context, threads), wide_dx.data());
+        body(PieceWork<T>(piece, wide_x.data(), context, threads), wide_dx.data());
         if (dx) convert(wide_dx.data(), own_dx, size);
       }
     };
@@ -171,12 +172,29 @@ namespace lrn_bn::entries {
 
 void group_norm(const GroupNormArgs& args, Context& context) {
   cpu::for_each_piece(args.norm, args.tensors.x, nullptr, context,
-                      [&](const auto& work, auto) { cpu::forward(args, work); });
+                      [&](const auto& work, auto) { cpu::forward<Group>(args, work); });
 }
 
 void group_norm_grad(const GroupNormGradArgs& args, Context& context) {
   cpu::for_each_piece(args.norm, args.tensors.x, args.tensors.dx, context,
-                      [&](const auto& work, auto dx) { cpu::backward(args, work, dx); });
+                      [&](const auto& work, auto dx) {
+                        cpu::read_statistics<Group>(args.norm, work);
+                        cpu::backward<Group>(args, work, dx);
+                      });
+}
+
+void response_norm(const GroupNormArgs& args, Context& context) {
+  cpu::for_each_piece(args.norm, args.tensors.x, nullptr, context,
+                      [&](const auto& work, auto) { cpu::forward<Response>(args, work); });
+}
+
+void response_norm_grad(const ResponseNormGradArgs& args, Context& context) {
+  const GradTensors& tensors = args.gradients.tensors;
+  cpu::for_each_piece(args.gradients.norm, tensors.x, tensors.dx, context,
+                      [&](const auto& work, auto dx) {
+                        cpu::take_statistics<Response>(args.statistics, work);
+                        cpu::backward<Response>(args.gradients, work, dx);
+                      });
 }
 
 void parameter_grads(const ParameterGradsArgs& args, Context&) {

@@ -83,8 +83,9 @@ class MomentsTaker {
         moments_[c] = count == 0
                           ? Moments{0, 0, 0}
                           : moments_from_shifted_sums(count, shift, sum[c], sum_of_squares[c]);
-        if (squares_left_the_range(sum[c], sum_of_squares[c], count)) {
-          moments_[c] = moments_in_double(c, shift + sum[c] / count);
+        if (squares_left_the_range<F>(sum[c], sum_of_squares[c], count)) {
+          moments_[c] = moments_in_double(tiling_.extent(), c, shift + sum[c] / count,
+                                          [&](int64_t at) { return widen(x_[at]); });
         } else if (sum_of_squares[c] > kMostCancellation * moments_[c].m2) {
           shift = static_cast<F>(moments_[c].mean);
           accurate.store(false, std::memory_order_relaxed);
@@ -92,25 +93,6 @@ class MomentsTaker {
       }
     });
     return accurate;
-  }
-
-  static bool squares_left_the_range(double sum, double sum_of_squares, double count) {
-    if (sizeof(F) == sizeof(double) || sum == 0 || !is_finite(sum)) return false;
-    return !is_finite(sum_of_squares) || sum_of_squares < count * 0x1p-100;
-  }
-
-  Moments moments_in_double(int64_t channel, double shift) const {
-    const Extent extent = tiling_.extent();
-    double sum = 0, sum_of_squares = 0;
-    for (int64_t o = 0; o < extent.outer; ++o) {
-      const T* plane = x_ + (o * extent.channels + channel) * extent.inner;
-      for (int64_t i = 0; i < extent.inner; ++i) {
-        const double shifted = widen(plane[i]) - shift;
-        sum += shifted;
-        sum_of_squares += shifted * shifted;
-      }
-    }
-    return moments_from_shifted_sums(extent.values_per_channel(), shift, sum, sum_of_squares);
   }
 
   const Tiling& tiling_;

@@ -1,6 +1,7 @@
-// Group norm: batch norm's walks over each sample, with a small launch between two of them that
-// merges channels into groups; or all of that in one launch.
+// Group norm and GRN: batch norm's walks over each sample, with a small launch between two of them
+// that merges channels into groups; or all of that in one launch.
 #include "core/group.h"
+#include "core/response.h"
 #include "cuda/shifted_sums.cuh"
 #include "cuda/table_passes.cuh"
 #include "cuda/whole_groups.cuh"
@@ -74,8 +75,8 @@ void for_groups(const Tabled<T>& tabled, const Partials<Compute<T>>& partials, i
          tabled.samples, group_size, per_block, step);
 }
 
-template <class F>
-LRN_BN_DEVICE void start_rows(const Group<F>& group, TableRow<F>* table) {
+template <template <class> class Kind, class F>
+LRN_BN_DEVICE void start_rows(const Kind<F>& group, TableRow<F>* table) {
   for (int64_t c = Warp{}.first(); c < group.size(); c += kWarp) {
     table[group.first_channel() + c].normalizer = group.normalizer(c);
     table[group.first_channel() + c].leak = group.leak(c);
@@ -83,7 +84,7 @@ LRN_BN_DEVICE void start_rows(const Group<F>& group, TableRow<F>* table) {
   }
 }
 
-template <class F>
+template <template <class> class Kind, class F>
 struct ReadStatistics {
   GroupNorm norm;
   TableRow<F>* table;
@@ -91,13 +92,16 @@ struct ReadStatistics {
   LRN_BN_DEVICE void channel(int, int64_t, int64_t, const Sums&) const {}
 
   LRN_BN_DEVICE void group(int64_t index) const {
-    Group<F> group(norm, index);
-    group.read_statistics();
+    Kind<F> group(norm, index);
+    group.read_statistics(Warp{});
     start_rows(group, table);
   }
 };
 
-template <class T>
+template <template <class> class Kind>
+constexpr bool kIsResponse = std::is_same_v<Kind<float>, Response<float>>;
+
+template <template <class> class Kind, class T>
 struct TakeStatistics {
   GroupNormArgs args;
   Tabled<T> tabled;
@@ -105,18 +109,25 @@ struct TakeStatistics {
   Moments* moments;
 
   LRN_BN_DEVICE void channel(int, int64_t sample, int64_t channel, const Sums& sums) const {
-    moments[sample * tabled.sample.channels + channel] =
-        of_sample.of(of_sample.fetch(channel, sample * tabled.sample.size()), sums);
+    const int64_t first = sample * tabled.sample.size();
+    Moments found = of_sample.of(of_sample.fetch(channel, first), sums);
+    if (kIsResponse<Kind> &&
+        squares_left_the_range<Compute<T>>(sums.first, sums.second, found.count)) {
+      const auto* const x = static_cast<const ElementOfX<T>*>(args.tensors.x) + first;
+      found =
+          moments_in_double(tabled.sample, channel, 0, [x](int64_t at) { return widen(x[at]); });
+    }
+    moments[sample * tabled.sample.channels + channel] = found;
   }
 
   LRN_BN_DEVICE void group(int64_t index) const {
-    Group<Compute<T>> group(args.norm, index);
+    Kind<Compute<T>> group(args.norm, index);
     group.take_statistics(args, moments + group.first_channel(), Warp{});
     start_rows(group, tabled.table);
   }
 };
 
-template <class F>
+template <template <class> class Kind, class F>
 struct FinishGroupSums {
   GroupNormGradArgs args;
   int64_t channels;
@@ -128,14 +139,14 @@ struct FinishGroupSums {
   }
 
   LRN_BN_DEVICE void group(int64_t index) const {
-    Group<F> group(args.norm, index);
-    group.read_statistics();
-    const GradCorrection<F> correction = group.finish_grad_sums(args, Warp{});
-    for (int64_t c = Warp{}.first(); c < group.size(); c += kWarp) {
-      TableRow<F>& row = table[group.first_channel() + c];
-      row.correction = correction;
-      row.weight = group.current_scale(c);
-    }
+    Kind<F> group(args.norm, index);
+    group.read_statistics(Warp{});
+    TableRow<F>* const rows = table + group.first_channel();
+    group.finish_grad_sums(args, Warp{},
+                           [rows](int64_t c, const GradCorrection<F>& correction, F weight) {
+                             rows[c].correction = correction;
+                             rows[c].weight = weight;
+                           });
   }
 };
 
@@ -143,51 +154,85 @@ template <class T>
 void read_statistics(const GroupNorm& norm, const Tabled<T>& tabled, Context& context) {
   using F = Compute<T>;
   for_groups(tabled, no_partials<F>(tabled.sample.channels), 0, norm.groups.size,
-             ReadStatistics<F>{norm, tabled.table}, context);
+             ReadStatistics<Group, F>{norm, tabled.table}, context);
 }
+
+// The first pass of a forward call, and the step after it.
+template <template <class> class Kind, class T>
+struct Statistics {
+  Statistics(const GroupNormArgs& args, const Tabled<T>& tabled, Context& context)
+      : step{args,
+             tabled,
+             {args.tensors.x, tabled.sample},
+             scratch<Moments>(context, args.norm.groups.all_channels())},
+        pass{{tabled.inputs(args.tensors.x), step.of_sample.shift, tabled.sample.size()}} {}
+
+  void take(Context& context) const {
+    const Tabled<T>& tabled = step.tabled;
+    const auto none = no_partials<Compute<T>>(tabled.sample.channels);
+    const auto partials =
+        sweep(tabled.sample, pass, Sweep::kSumming, none, context, tabled.samples);
+    for_groups(tabled, partials, 1, step.args.norm.groups.size, step, context);
+  }
+
+  const TakeStatistics<Kind, T> step;
+  const SampleShiftedSumsPass<T> pass;
+};
 
 template <class T>
 void forward(const GroupNormArgs& args, Context& context) {
   const Groups& groups = args.norm.groups;
   const Tabled<T> tabled = tabled_for<T>(groups, context);
-  if (args.mean == nullptr) {
+  if (args.variance == nullptr) {
     read_statistics(args.norm, tabled, context);
     return write_output(tabled, args.tensors, context);
   }
-  const Extent& extent = tabled.sample;
-  const BatchMoments<T> of_sample(args.tensors.x, extent);
-  const SampleShiftedSumsPass<T> pass = {
-      {tabled.inputs(args.tensors.x), of_sample.shift, extent.size()}};
-  const TakeStatistics<T> step = {args, tabled, of_sample,
-                                  scratch<Moments>(context, groups.all_channels())};
+  const Statistics<Group, T> statistics(args, tabled, context);
   const auto output = output_pass(tabled, args.tensors);
   if (const auto plan = GroupPlan<T>::of(groups); plan && output.inputs.are_whole_packs()) {
-    return launch_whole_groups(*plan, Nothing{}, pass, 1, step, output, context);
+    return launch_whole_groups(*plan, Nothing{}, statistics.pass, 1, statistics.step, output,
+                               context);
   }
-  const auto none = no_partials<Compute<T>>(extent.channels);
-  const auto partials = sweep(extent, pass, Sweep::kSumming, none, context, tabled.samples);
-  for_groups(tabled, partials, 1, groups.size, step, context);
+  statistics.take(context);
   write_output(tabled, args.tensors, context);
+}
+
+GradTensors without_dx(GradTensors tensors) {
+  tensors.dx = nullptr;
+  return tensors;
+}
+
+// Once the table has the normalizers.
+template <template <class> class Kind, class T>
+void take_gradients(const GroupNormGradArgs& args, const Tabled<T>& tabled, Context& context) {
+  const bool of_slopes = args.slope_terms != nullptr;
+  const FinishGroupSums<Kind, Compute<T>> step = {args, tabled.sample.channels, tabled.table};
+  const auto partials = sum_gradients(tabled, without_dx(args.tensors), of_slopes, context);
+  for_groups(tabled, partials, 1 + of_slopes, args.norm.groups.size, step, context);
+  write_corrected_dx(tabled, for_second_pass<T>(args.tensors), context);
 }
 
 template <class T>
 void backward(const GroupNormGradArgs& args, Context& context) {
   using F = Compute<T>;
   const Tabled<T> tabled = tabled_for<T>(args.norm.groups, context);
-  GradTensors first = args.tensors;
-  first.dx = nullptr;
   const bool of_slopes = args.slope_terms != nullptr;
-  const FinishGroupSums<F> step = {args, tabled.sample.channels, tabled.table};
-  const auto sums = sums_pass(tabled, first, of_slopes);
+  const auto sums = sums_pass(tabled, without_dx(args.tensors), of_slopes);
   if (const auto plan = GroupPlan<T>::of(args.norm.groups); plan && sums.inputs.are_whole_packs()) {
-    const ReadStatistics<F> start = {args.norm, tabled.table};
+    const ReadStatistics<Group, F> start = {args.norm, tabled.table};
+    const FinishGroupSums<Group, F> step = {args, tabled.sample.channels, tabled.table};
     const auto dx = dx_pass(tabled, args.tensors);  // not from dz: see `sweep_twice`
     return launch_whole_groups(*plan, start, sums, 1 + of_slopes, step, dx, context);
   }
   read_statistics(args.norm, tabled, context);
-  const auto partials = sum_gradients(tabled, first, of_slopes, context);
-  for_groups(tabled, partials, 1 + of_slopes, args.norm.groups.size, step, context);
-  write_corrected_dx(tabled, for_second_pass<T>(args.tensors), context);
+  take_gradients<Group>(args, tabled, context);
+}
+
+template <class T>
+Tabled<T> take_responses(const GroupNormArgs& args, Context& context) {
+  const Tabled<T> tabled = tabled_for<T>(args.norm.groups, context);
+  Statistics<Response, T>(args, tabled, context).take(context);
+  return tabled;
 }
 
 template <class Visit>
@@ -233,6 +278,19 @@ void group_norm(const GroupNormArgs& args, Context& context) {
 void group_norm_grad(const GroupNormGradArgs& args, Context& context) {
   cuda::with_element_of(args.norm,
                         [&](auto element) { cuda::backward<decltype(element)>(args, context); });
+}
+
+void response_norm(const GroupNormArgs& args, Context& context) {
+  cuda::with_element_of(args.norm, [&](auto element) {
+    write_output(cuda::take_responses<decltype(element)>(args, context), args.tensors, context);
+  });
+}
+
+void response_norm_grad(const ResponseNormGradArgs& args, Context& context) {
+  cuda::with_element_of(args.statistics.norm, [&](auto element) {
+    const auto tabled = cuda::take_responses<decltype(element)>(args.statistics, context);
+    cuda::take_gradients<Response>(args.gradients, tabled, context);
+  });
 }
 
 void parameter_grads(const ParameterGradsArgs& args, Context& context) {

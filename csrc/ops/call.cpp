@@ -110,6 +110,13 @@ Tensor Call::scalar_output(DType dtype) const {
   return allocate(0, &unused, &unused, dtype);
 }
 
+Tensor Call::gradient_for(const OptionalTensor& parameter, int64_t size) const {
+  if (!parameter) return vector_output(size, statistics_dtype(dtype_));
+  const DType dtype = *dtype_of(*parameter);
+  return parameter->dim() == 1 ? vector_output(parameter->size(0), dtype)
+                               : matrix_output(parameter->size(0), parameter->size(1), dtype);
+}
+
 Tensor Call::allocate(int64_t rank, const int64_t* sizes, const int64_t* strides,
                       DType dtype) const {
   AtenTensorHandle handle = nullptr;

@@ -36,6 +36,8 @@ class Call final : public Context {
   Tensor vector_output(int64_t size, DType dtype) const;
   Tensor matrix_output(int64_t rows, int64_t columns, DType dtype) const;
   Tensor scalar_output(DType dtype) const;
+  // With the parameter's shape and dtype; for a missing one, so many values of the compute type.
+  Tensor gradient_for(const OptionalTensor& parameter, int64_t size) const;
 
   void* scratch(size_t bytes) override;
   void* stream() const override;

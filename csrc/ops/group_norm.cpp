@@ -98,14 +98,6 @@ Tensor fused_group_norm_output(const Tensor& x, int64_t num_groups, const Option
   return op.y(side_input, nullptr, nullptr);
 }
 
-// With the parameter's shape and dtype; for a missing one, with so many values of that dtype.
-Tensor gradient_for(const OptionalTensor& parameter, int64_t size, DType dtype, const Call& call) {
-  if (!parameter) return call.vector_output(size, dtype);
-  dtype = *dtype_of(*parameter);
-  return parameter->dim() == 1 ? call.vector_output(parameter->size(0), dtype)
-                               : call.matrix_output(parameter->size(0), parameter->size(1), dtype);
-}
-
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> fused_group_norm_grad(
     const Tensor& dy, const Tensor& x, int64_t num_groups, const OptionalTensor& scale,
     const Tensor& mean, const Tensor& variance, double epsilon, int64_t channel_dim,
@@ -126,14 +118,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> fused_group_norm_grad(
 
   Call& call = op.start();
   const int64_t channels = op.checks.channels(), terms = op.is_empty() ? 0 : x.size(0) * channels;
-  const DType wide = statistics_dtype(op.norm.dtype);
   const bool has_dz = side_grad && (side_input || y);
   const Tensor dx = call.output();
   const Tensor dz =
       has_dz ? call.output(op.checks.output_dtype()) : call.vector_output(0, op.norm.dtype);
-  const Tensor grads[] = {gradient_for(scale, channels, wide, call),
-                          gradient_for(offset, channels, wide, call),
-                          gradient_for(slopes, 0, wide, call)};
+  const Tensor grads[] = {call.gradient_for(scale, channels), call.gradient_for(offset, channels),
+                          call.gradient_for(slopes, 0)};
   double* const sums =
       static_cast<double*>(call.scratch((slopes ? 3 : 2) * terms * sizeof(double)));
   if (!op.is_empty()) {

@@ -112,6 +112,33 @@ STABLE_TORCH_LIBRARY(torch_lrn_bn, m) {
       "negative_slopes=None, Tensor? y=None, bool side_grad=True, Tensor? forward_scale=None, "
       "bool widens=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
 
+  // Norms over the channels of each pixel. scale and offset are (C,), and widens is as above. A
+  // grad op takes y_backprop and its op's arguments, and returns the gradients of x, scale and
+  // offset.
+  m.def(
+      "fused_layer_norm(Tensor x, Tensor? scale, Tensor? offset, float epsilon=0.00001, int "
+      "channel_dim=-1, int activation=0, float negative_slope=0.01, bool widens=False) -> Tensor");
+  m.def(
+      "fused_layer_norm_grad(Tensor y_backprop, Tensor x, Tensor? scale, Tensor? offset, float "
+      "epsilon=0.00001, int channel_dim=-1, int activation=0, float negative_slope=0.01, bool "
+      "widens=False) -> (Tensor, Tensor, Tensor)");
+  // If it clamps, as F.normalize does, epsilon is the least mean square, and is not added.
+  m.def(
+      "fused_rms_norm(Tensor x, Tensor? scale, Tensor? offset, float epsilon=0.000001, int "
+      "channel_dim=-1, int activation=0, float negative_slope=0.01, bool widens=False, bool "
+      "clamps=False) -> Tensor");
+  m.def(
+      "fused_rms_norm_grad(Tensor y_backprop, Tensor x, Tensor? scale, Tensor? offset, float "
+      "epsilon=0.000001, int channel_dim=-1, int activation=0, float negative_slope=0.01, bool "
+      "widens=False, bool clamps=False) -> (Tensor, Tensor, Tensor)");
+  // Axis 0 is the batch.
+  m.def(
+      "global_response_norm(Tensor x, Tensor? scale, Tensor? offset, float epsilon=0.000001, int "
+      "channel_dim=-1, bool widens=False) -> Tensor");
+  m.def(
+      "global_response_norm_grad(Tensor y_backprop, Tensor x, Tensor? scale, Tensor? offset, float "
+      "epsilon=0.000001, int channel_dim=-1, bool widens=False) -> (Tensor, Tensor, Tensor)");
+
   m.def("relu(Tensor features) -> Tensor");
   m.def("relu_grad(Tensor gradients, Tensor features) -> Tensor");
 

@@ -225,6 +225,34 @@ def _group_norm_cases(data_format, activation, vectors, has_side, slopes=""):
         yield Case(name, data_format, "FMP" + kinds, op, grad_args, grad_formula)
 
 
+def _channel_norm_cases(kind, data_format, activation=None, vectors="vv"):
+    dim, epsilon = CHANNEL_DIMS[data_format], 0.7 if kind == "clamped" else EPSILON
+    name = "global_response_norm" if kind == "response" else f"fused_{kind}_norm"
+    name = name.replace("clamped", "rms")
+    tail = () if kind == "response" else (reference.ACTIVATION_CODES[activation], SLOPE)
+    options = (epsilon, dim, *tail, False, *[kind == "clamped"] * ("rms" in name))
+    missing = [None] * (2 - len(vectors))
+
+    def formula(*tensors):
+        return reference.channel_norm(kind, *tensors, *missing, epsilon, dim, activation, SLOPE)
+
+    def function(*tensors):
+        more = {"activation": activation, **reference.slope_option(activation, SLOPE)}
+        return getattr(tlb, name)(*tensors, *missing, epsilon, data_format, **more if tail else {})
+
+    def grad_formula(dy, *tensors):
+        return torch.func.vjp(formula, *tensors)[1](dy.double())
+
+    def args(*tensors):
+        return *tensors, *missing, *options
+
+    label, public = f"{kind}-{activation}-{vectors}", None if kind == "clamped" else function
+    yield Case(label, data_format, "f" + vectors, getattr(ops, name), args, formula, public)
+    if not missing:
+        op = getattr(ops, f"{name}_grad")
+        yield Case(f"grad-{label}", data_format, "ffvv", op, args, grad_formula)
+
+
 def _cases():
     def unchanged(*tensors):
         return tensors
@@ -254,6 +282,13 @@ def _cases():
     yield from _group_norm_cases("NHWC", "leaky_relu", "VV", False, "V")
     yield from _group_norm_cases("NCHW", "leaky_relu", "VV", True, "1")
     yield next(_group_norm_cases("NCHW", "relu", "", False))
+    yield from _channel_norm_cases("layer", "NCHW", "gelu")
+    yield from _channel_norm_cases("layer", "NHWC")
+    yield from _channel_norm_cases("rms", "NCHW", "leaky_relu")
+    yield from _channel_norm_cases("rms", "NHWC", "relu", "")
+    yield from _channel_norm_cases("clamped", "NCHW", "silu")
+    yield from _channel_norm_cases("response", "NCHW")
+    yield from _channel_norm_cases("response", "NHWC", None, "v")
 
 
 CASES = list(_cases())

@@ -68,11 +68,11 @@ def test_layers_past_the_limit_on_recompiling_are_listed():
 
 class ChannelNorm(nn.Module):
     def forward(self, x):
-        return x / x.norm(dim=1, keepdim=True)
+        return x / x.amax(dim=1, keepdim=True)
 
 
 def test_norms_of_other_kinds_are_listed():
-    model = nn.Sequential(nn.LayerNorm(3), Block(2, 2), ChannelNorm())
+    model = nn.Sequential(nn.LayerNorm((3, 3)), Block(2, 2), ChannelNorm())
     torch.compile(model, backend=BACKEND)(torch.randn(2, 2, 3, 3))
     rows = {row.name: row.reason for row in tlb.backend_report().layers}
     assert "layer_norm" in rows["0"] and "ChannelNorm is no batch norm" in rows["2"]
@@ -84,7 +84,7 @@ def test_it_warns_once_where_it_has_left_every_norm():
         warnings.simplefilter("always")
         for batch in 2, 3:
             compiled(torch.randn(batch, 3))
-    assert ["layer_norm" in str(w.message) for w in caught if "left every" in str(w.message)] == [
+    assert ["a sequence" in str(w.message) for w in caught if "left every" in str(w.message)] == [
         True
     ]
 

@@ -20,10 +20,12 @@ TOOLS = list(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin"))
 # Each with a C++ standard: torch builds with 17 before 2.13, and with 20 from then on.
 ARCHITECTURES = {"80": "c++17", "90": "c++20"}
 NORM_KERNELS = ("sweep_kernel", "both_sweeps_kernel", "whole_groups_kernel")
+FEWER_LOADS = ("relu_kernel", "lrn_rows_kernel", "pixel_output_kernel", "pixel_grad_kernel")
 # Bytes in a load, where a main loop does not have 16. See "Kernels" in docs/contributing/cuda.md.
 NARROWER = {
     r"lrn_columns_kernel<\w+, 1,|lrn_general_kernel|finish_kernel|running_stats_kernel": None,
     r"groups_kernel|parameter_grads_kernel|checksum_kernel": None,
+    r"pixel_\w+_kernel<\w+, \w+, 1>": None,
 }
 
 
@@ -114,15 +116,16 @@ def test_main_loops_load_and_store_16_bytes_at_a_time(compiled):
         if width is None:
             continue
         family = name.split("<")[0]
-        widths = {width, 8} if "Widened" in name else {width}  # x has half the bytes of the others
+        # In a call that widens, x has half the bytes of the others.
+        widths = {width, 8} if re.search("Widened|16, float, 4>", name) else {width}
         checked.add(family)
         # The others make one visit a thread.
         code = loops_in(body) if family in (*NORM_KERNELS, "lrn_columns_kernel") else [body]
         if "ShiftedSumsPass" not in name:
             code = [part for part in code if widths & set(store_widths(part))]
         most_loads = max((sum(w in widths for w in load_widths(p)) for p in code), default=0)
-        assert most_loads >= (2 if family in ("relu_kernel", "lrn_rows_kernel") else 4), name
-    assert checked == {*NORM_KERNELS, "lrn_rows_kernel", "lrn_columns_kernel", "relu_kernel"}
+        assert most_loads >= (2 if family in FEWER_LOADS else 4), name
+    assert checked == {*NORM_KERNELS, *FEWER_LOADS, "lrn_columns_kernel"}
 
 
 @pytest.mark.parametrize("source", ["batch_norm", "batch_norm_grad", "table_phases", "group_norm"])

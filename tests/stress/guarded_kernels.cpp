@@ -219,6 +219,39 @@ void check_group_norm(const Kernels& kernels, const Extent& extent, DType dtype)
   expect("group dx", extent, dx, expected_dx);
 }
 
+// Layer norm. The other divisors walk memory in the same way.
+void check_pixel_norm(const Kernels& kernels, const Extent& extent, DType dtype) {
+  const int64_t size = extent.size(), channels = extent.channels;
+  const Guarded x(size, dtype), dy(size, dtype), y(size, dtype), dx(size, dtype);
+  const Guarded scale(channels, dtype), dscale(channels, dtype), doffset(channels, dtype);
+  const PixelNorm norm{extent, dtype, false, PixelDivisor::kDeviation, 0.1, Activation::kNone, 0,
+                       scale,  {},    x.data};
+  kernels.pixel_norm({norm, y.data}, context);
+  kernels.pixel_norm_grad({norm, dy.data, dx.data, dscale, doffset}, context);
+  Values expected_y(size), expected_dx(size);
+  for (int64_t pixel = 0; pixel < extent.values_per_channel(); ++pixel) {
+    const auto at = [&](int64_t c) {
+      return (pixel / extent.inner * channels + c) * extent.inner + pixel % extent.inner;
+    };
+    const auto mean_of = [&](auto term) {
+      double sum = 0;
+      for (int64_t c = 0; c < channels; ++c) sum += term(c);
+      return sum / channels;
+    };
+    const double mean = mean_of([&](int64_t c) { return x[at(c)]; });
+    const double variance = mean_of([&](int64_t c) { return std::pow(x[at(c)] - mean, 2); });
+    const auto n = [&](int64_t c) { return (x[at(c)] - mean) / std::sqrt(variance + 0.1); };
+    const auto g = [&](int64_t c) { return dy[at(c)] * scale[c]; };
+    const double mean_g = mean_of(g), tilt = mean_of([&](int64_t c) { return g(c) * n(c); });
+    for (int64_t c = 0; c < channels; ++c) {
+      expected_y[at(c)] = n(c) * scale[c];
+      expected_dx[at(c)] = (g(c) - mean_g - n(c) * tilt) / std::sqrt(variance + 0.1);
+    }
+  }
+  expect("layer norm y", extent, y, expected_y);
+  expect("layer norm dx", extent, dx, expected_dx);
+}
+
 void check_relu(const Kernels& kernels, const Extent& extent, DType dtype) {
   const int64_t size = extent.size();
   const Guarded x(size, dtype), dy(size, dtype), y(size, dtype), dx(size, dtype);
@@ -260,6 +293,7 @@ int main(int count, char** arguments) {
   for (const auto& [extent, dtype, access] : cases) {
     context.access = access;
     check_group_norm(kernels, extent, dtype);
+    check_pixel_norm(kernels, extent, dtype);
   }
   std::printf("%d cases passed\n", kCases);
 }

@@ -13,8 +13,8 @@ from itertools import accumulate
 from torch import fx
 
 from .effects import Effect, effect_of, keeps_modes
+from .found import Found, FoundNorm
 from .overlap import Apart
-from .recognise import Found, FoundNorm
 from .values import is_strided, value_of
 
 _Memory = fx.Node | None
@@ -29,7 +29,7 @@ class Accesses:
         self._position = {node: index for index, node in enumerate(self._nodes)}
         calls = [node for node in self._nodes if node.op.startswith("call_")]
         states = {
-            n: f.moved_state for n, f in norms.items() if isinstance(f, FoundNorm) and not f.product
+            n: f.moved_state for n, f in norms.items() if isinstance(f, FoundNorm) and not f.parts
         }
         effects = {node: Effect.FRESH if node in states else effect_of(node) for node in calls}
         self.effects = effects

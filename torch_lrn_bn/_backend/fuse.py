@@ -14,6 +14,7 @@ from .._graph.calls import name_of_call, step_of
 from .._graph.chains import Chain, find_chain, nodes_between
 from .._graph.report import LayerReport
 from .._ops.activations import ACTIVATIONS, NO_ACTIVATION
+from .._ops.channel_norms import ChannelNorm
 from .._ops.lrn import call_lrn, options_of_torchs
 from .._ops.norm.call import as_plain_tuples, from_plain_tuples, needs_gradient, run_in_graph
 from .._ops.norm.kind import NormCall
@@ -23,10 +24,13 @@ from .._ops.norm.steps import IDENTITY, PRELU, slopes_of
 from .._ops.norm.tail import ALWAYS, IF_THAT_FREES_MEMORY
 from ..nn._layouts import has_torchs_layout, plainly_contiguous
 from .accesses import Accesses
+from .algebra import REDUCTIONS
 from .effects import EFFECT, Effect, effect_of
 from .exposure import exposed_values
+from .found import ALREADY_OURS, Found, FoundNorm
 from .layout_ops import HANDS_ON_LAYOUT, ONLY_LAYS_OUT
-from .recognise import ALREADY_OURS, Found, FoundNorm, counting_before
+from .modulation import modulated
+from .recognise import counting_before
 from .steps import step_in_graph, symbolic_slope
 from .values import (
     are_equal,
@@ -61,7 +65,9 @@ class Fuser:
         findings = []
         for node, found in norms.items():
             if node not in self._replacements:
-                name, layer_class, layer_id = origin_of(node)
+                parts = found.parts if isinstance(found, FoundNorm) else ()
+                reductions = [part for part in parts if name_of_call(part) in REDUCTIONS]
+                name, layer_class, layer_id = origin_of(reductions[0] if reductions else node)
                 found = fx.map_arg(found, lambda old: self._replacements.get(old, old))  # type: ignore[type-var]
                 row = LayerReport(name, *self._rewrite(node, found))
                 findings.append(Finding(row, layer_class, layer_id))
@@ -71,7 +77,11 @@ class Fuser:
         if isinstance(found, str):
             return (True, None, None) if found == ALREADY_OURS else (False, None, found)
         if isinstance(found, FoundNorm):
-            return self._replace_norm(node, found)
+            longer = modulated(node, found)
+            if longer is None or self._obstacle_to_joining(*longer):
+                return self._replace_norm(node, found)
+            _, fused, reason = self._replace_norm(*longer)
+            return True, f"scale-shift + {fused}" if fused else "scale-shift", reason
         with self.graph.inserting_before(node):
             x = self._input_like(found.x, value_of(node), value_of(found.x))
             new = self._add_node(_torchs_lrn, x, *found.options)
@@ -102,6 +112,12 @@ class Fuser:
             node.replace_all_uses_with(new)
             self.graph.erase_node(node)
 
+    def _obstacle_to_joining(self, node: fx.Node, norm: FoundNorm) -> str | None:
+        """Of a norm that is written in several calls, and runs where the last one stands."""
+        if norm.parts and self.accesses.obstacle_to_moving(norm.parts[0], node, norm.reads, ()):
+            return "a call that may change its operands or the grad mode comes within it"
+        return None
+
     def _replace_norm(self, node: fx.Node, norm: FoundNorm) -> _Outcome:
         call = norm.call
         if call.tail.activation != NO_ACTIVATION:
@@ -116,8 +132,7 @@ class Fuser:
             return False, None, "its statistics may change before backward reads them"
         if self.has_policy and _counts_each_run(call):
             return False, None, "a checkpoint's policy may say whether its statistics move again"
-        first = norm.product or node
-        if reason := self.accesses.obstacle_to_moving(first, node, (call.x, call.scale), ()):
+        if reason := self._obstacle_to_joining(node, norm):
             return False, None, reason
         if not self.for_inductor and (counting := counting_before(node)) is not None:
             tracking = call.norm.tracking._replace(batches=counting.all_input_nodes[0])
@@ -125,18 +140,23 @@ class Fuser:
             norm = norm._replace(call=call)
             self.graph.erase_node(counting)
         chain = find_chain(node, partial(self._objection, norm), step_in_graph)
-        self.accesses.note_move(first, chain.add or node)
+        self.accesses.note_move((*norm.parts, node)[0], chain.add or node)
         # The statistics move only as far as they must, which is to the add.
         with self.graph.inserting_before(chain.add or node):
             new = self._add_node(run_in_graph, *as_plain_tuples(self._fused_call(norm, chain)))
         if [user.op for user in chain.users] == ["output"]:
             chain.reason = "its output leaves the graph, so nothing after it is seen"
-        self._replace([first, *chain.nodes] if norm.product else chain.nodes, new)
+        self._replace([*norm.parts, *chain.nodes], new)
         return True, str(chain) or None, None if chain.activation else chain.reason
 
     def _objection(self, norm: FoundNorm, chain: Chain, node: fx.Node) -> str | None:
         call, step = norm.call, step_in_graph(node)
         assert step is not None
+        if reason := call.norm.objection_to(step):
+            return reason
+        is_exposed = not self.exposed.isdisjoint((call.x, node)) and value_of(node).requires_grad
+        if is_exposed and keeps_its_output(step) and not call.norm.takes_side_input:
+            return "its input or output may be written to where autograd does not see it"
         if step.name == "add":
             return self._objection_to_add(norm, chain, node)
         if tensor_of(node) is None:
@@ -185,8 +205,7 @@ class Fuser:
             return "a checkpoint might run it again only because of the add"
         if call.norm.peers and any(map(_synchronises, nodes_between(first, node))):
             return "another layer synchronises before the add"
-        reads = (call.x, call.scale, call.offset, *call.norm.tracking[:2])
-        return self.accesses.obstacle_to_moving(first, node, reads, found.moved_state)
+        return self.accesses.obstacle_to_moving(first, node, found.reads, found.moved_state)
 
     def _fused_call(self, norm: FoundNorm, chain: Chain) -> NormCall:
         call, node = norm.call, chain.nodes[0]
@@ -203,13 +222,21 @@ class Fuser:
                 (chain.add or node).prepend(slope)
             tail = tail._replace(negative_slope=slope)
         call = call._replace(tail=tail)
-        if norm.kind and (dtype := value_of(call.x).dtype) != value_of(node).dtype:
-            # CUDA's autocast. The add would see the dtype too.
+        is_spelled = isinstance(call.norm, ChannelNorm) and node.target is not run_in_graph
+        if (norm.kind or is_spelled) and (dtype := value_of(call.x).dtype) != value_of(node).dtype:
+            # Autocast. The add would see the dtype too.
             widens = chain.add is not None or not _is_only_cast_to(last, dtype)
             call = call._replace(norm=call.norm._replace(widens=widens))
         if value_of(last).requires_grad:
             call = self._with_copies(call, norm, chain)
-        if norm.product:
+        for name, derived in zip(("scale", "offset"), norm.derived, strict=True):
+            if derived is not None:
+                call = call._replace(**{name: self._add_node(derived.function, *derived.arguments)})
+        if is_spelled:
+            is_laid_out = have_one_layout(value_of(norm.call.x), value_of(node))
+            order = () if is_laid_out else value_of(node).dim_order()
+            return call._replace(x=self._add_node(_laid_out, call.x, order)) if order else call
+        if norm.parts and not norm.kind:  # frozen arithmetic, whose vectors still have x's rank
             x = self._input_like(call.x, value_of(node), value_of(norm.call.x))
             scale, offset = (self._add_node(torch.flatten, v) for v in (call.scale, call.offset))
             zeros, ones = (self._add_node(f, scale) for f in (torch.zeros_like, torch.ones_like))
@@ -241,7 +268,9 @@ class Fuser:
 
         x, scale, offset, tail = *operands, call.tail
         needs_x = call.norm.of_input or needs_gradient(value_of(scale), value_of(offset))
-        stock_keeps_x = not norm.product and value_of(x).dtype == value_of(chain.nodes[0]).dtype
+        stock_keeps_x = norm.stock_keeps_x and value_of(x).dtype == value_of(chain.nodes[0]).dtype
+        if isinstance(call.norm, ChannelNorm) and x in self.exposed:
+            stock_keeps_x = False  # backward takes the statistics again, and stock's keeps them
         of_x, _, of_side = kept_beyond_stock(tail, needs_x, stock_keeps_x, is_trained=True)
         maybe = kept_beyond_stock(tail, needs_x, stock_keeps_x, any(map(_is_trained, operands)))
         return call._replace(
@@ -259,14 +288,16 @@ def _keeps_its_layout(x: Tensor, node: fx.Node) -> bool:
 
 
 def _is_only_cast_to(node: fx.Node, dtype: torch.dtype) -> bool:
-    """Whether it goes to one convolution alone, which autocast runs in that dtype."""
+    """Whether it goes to one convolution or linear layer alone, which runs in that dtype."""
 
     def casts(user: fx.Node) -> bool:
         if step_of(user) is IDENTITY:
             return _is_only_cast_to(user, dtype)
-        is_convolution = name_of_call(user).startswith("conv") and effect_of(user) is Effect.FRESH
+        is_product = (
+            name_of_call(user).startswith(("conv", "linear")) and effect_of(user) is Effect.FRESH
+        )
         is_its_input = user.args[:1] == (node,) and node not in user.args[1:]
-        return is_convolution and is_its_input and value_of(user).dtype == dtype
+        return is_product and is_its_input and value_of(user).dtype == dtype
 
     return len(node.users) == 1 and casts(next(iter(node.users)))
 

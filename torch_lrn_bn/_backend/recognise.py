@@ -2,69 +2,40 @@
 
 import inspect
 import operator
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
-from .._graph.backend_report import NO_CUDA_KERNELS, NO_KERNEL_FOR_KIND
-from .._graph.calls import function_of, is_torchs, name_of_call, step_of
-from .._graph.kinds import BY_FUNCTION, KINDS, Kind
-from .._native.cuda import is_left_to_torch
-from .._ops.arguments import FLOATS
+from .._graph.calls import function_of, step_of
+from .._graph.kinds import BY_FUNCTION, KINDS, OVER_CHANNELS, Kind
 from .._ops.batch_norm import BatchNorm
 from .._ops.dispatch import ops
 from .._ops.norm.call import from_plain_tuples, run_in_graph
 from .._ops.norm.kind import NormCall
 from .._ops.norm.tail import NO_TAIL
+from .found import ALREADY_OURS, Found, FoundLrn, FoundNorm, missing_kernel
+from .spellings import find_spellings
 from .values import are_equal, forget_reshaped_examples, is_finite, tensor_of, value_of
 
 _OWN_OPS = [getattr(ops, kind.ops[0]).default for kind in KINDS]
-_OTHER_NORMS = ("layer_norm", "rms_norm")
+_OWN_OPS += [kind.op for kind in OVER_CHANNELS]
 _PRODUCTS = (operator.mul, torch.mul, Tensor.mul)
-
-
-class FoundNorm(NamedTuple):
-    call: NormCall
-    product: fx.Node | None = None  # of frozen arithmetic, whose vectors still have x's rank
-    kind: Kind | None = None  # if it is a call of torch's function
-
-    @property
-    def moved_state(self) -> Sequence[object]:
-        return self.call.norm.tracking[:3] if self.call.norm.of_input else ()
-
-
-class FoundLrn(NamedTuple):
-    x: fx.Node
-    options: tuple[object, ...]
-
-
-Found = FoundNorm | FoundLrn | str  # a text says why a norm has to stay
-ALREADY_OURS = "it is one of this package's ops"
 
 
 def recognise(graph: fx.Graph) -> dict[fx.Node, Found]:
     forget_reshaped_examples(graph)
-    return {node: found for node in graph.nodes if (found := _find(node)) is not None}
+    spelled, taken = find_spellings(graph)
+    found = {n: spelled.get(n) or (None if n in taken else _find(n)) for n in graph.nodes}
+    return {node: each for node, each in found.items() if each is not None}
 
 
 def named_arguments(node: Any) -> dict[str, Any]:
     bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
     bound.apply_defaults()
     return bound.arguments
-
-
-def missing_kernel(x: Tensor | None) -> str | None:
-    if x is None:
-        return "its input or output is no ordinary tensor, or is reshaped in place"
-    if x.is_cuda and is_left_to_torch(x.device):
-        return NO_CUDA_KERNELS
-    if x.device.type not in ("cpu", "cuda"):
-        return f"there is no kernel for {x.device.type}"
-    return None if x.dtype in FLOATS else f"there is no kernel for {x.dtype}"
 
 
 def _find(node: fx.Node) -> Found | None:
@@ -75,8 +46,6 @@ def _find(node: fx.Node) -> Found | None:
         return FoundNorm(from_plain_tuples(*node.args)) if is_ordinary else missing_kernel(None)
     if kind := BY_FUNCTION.get(node.target):
         return _torchs(node, kind)
-    if is_torchs(node) and (name := name_of_call(node)) in _OTHER_NORMS:
-        return f"{NO_KERNEL_FOR_KIND}, {name}"
     if node.target in (torch.batch_norm, torch.group_norm, torch.instance_norm):
         return "only the calls of torch.nn.functional are rewritten"
     step = step_of(node)
@@ -168,9 +137,8 @@ def _frozen(add: fx.Node) -> FoundNorm | None:
                 and _is_fixed_vector(scale, result)
                 and _is_fixed_vector(offset, result)
             ):
-                return FoundNorm(
-                    NormCall(x, scale, offset, BatchNorm(0.0, 1, False), NO_TAIL), product
-                )
+                call = NormCall(x, scale, offset, BatchNorm(0.0, 1, False), NO_TAIL)
+                return FoundNorm(call, parts=(product,), stock_keeps_x=False)
     return None
 
 

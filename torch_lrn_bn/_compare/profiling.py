@@ -9,19 +9,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._graph.kinds import KINDS
+from .._graph.kinds import KINDS, OVER_CHANNELS
 from ..nn._handled import Handled, handled_class
 from .internals import allocations
 from .steps import FORWARD, Step
 
 _OURS = {f"torch_lrn_bn::{name}" for kind in KINDS for name in kind.ops}
 _TORCHS = {f"aten::{kind.function.__name__}" for kind in KINDS if kind.norm_of}
+_OVER_CHANNELS = {kind.op.name() for kind in OVER_CHANNELS} | {"aten::layer_norm", "aten::rms_norm"}
 
 
 class Profile(NamedTuple):
     peak: int  # the most bytes that the step holds at once, beyond what it was given
-    on_our_kernels: int  # elements, as is the next
+    on_our_kernels: int  # elements, as are the next two
     on_torchs: int
+    over_channels: int  # among those. One that is written by hand shows only once it is fused.
 
 
 def _peak(changes: Sequence[tuple[int, int]]) -> int:
@@ -44,14 +46,15 @@ def profile_of(step: Step) -> Profile:
         step.finish()
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     forward_ends = next(event.end_ns() for event in events if event.name() == FORWARD)
-    ours = torchs = busy_until = 0
+    ours = torchs = over_channels = busy_until = 0
     for event in events:
-        is_norm = event.name() in _OURS or event.name() in _TORCHS
+        is_norm = any(event.name() in names for names in (_OURS, _TORCHS, _OVER_CHANNELS))
         if is_norm and busy_until <= event.start_ns() < forward_ends:  # and not within another
             busy_until, elements = event.end_ns(), prod(event.shapes()[0])
-            ours += elements * (event.name() in _OURS)
-            torchs += elements * (event.name() in _TORCHS)
-    return Profile(_peak(allocations(profile, step.task.device)), ours, torchs)
+            torchs += elements * event.name().startswith("aten::")
+            ours += elements * event.name().startswith("torch_lrn_bn::")
+            over_channels += elements * (event.name() in _OVER_CHANNELS)
+    return Profile(_peak(allocations(profile, step.task.device)), ours, torchs, over_channels)
 
 
 class CountsComposedNorms(TorchFunctionMode):

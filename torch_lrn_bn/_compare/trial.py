@@ -132,11 +132,13 @@ class Trial:
         self._steps[route.name] = step
 
     def _note_profiles(self) -> None:
-        totals = {name: ours + torchs for name, (_, ours, torchs) in self._profiles.items()}
+        profiles = self._profiles
+        totals = {n: p.on_our_kernels + p.on_torchs - p.over_channels for n, p in profiles.items()}
         total = (
             totals[STOCK] + self._composed if STOCK in totals else max(totals.values(), default=0)
         )
-        for name, (peak, ours, torchs) in self._profiles.items():
+        total += max((profile.over_channels for profile in profiles.values()), default=0)
+        for name, (peak, ours, torchs, _) in profiles.items():
             covered = max(min(ours, total - torchs), 0) / max(total, 1)
             self._rows[name] = replace(self._rows[name], peak_bytes=peak, covered=covered)
 

@@ -27,7 +27,7 @@ def convert(
     min_elements: int | None = None,
     save_memory: bool | None = None,
 ) -> _Model:
-    """Puts the model's batch, group and instance norms and its LRN on this package's kernels.
+    """Puts the model's norms on this package's kernels: torch's, and those that a handler knows.
 
     It works in place. The model keeps its class, `state_dict` keys, parameters, hooks and modes.
     It warns if there is nothing to convert.

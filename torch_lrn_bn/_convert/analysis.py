@@ -10,7 +10,7 @@ from torch import fx, nn
 from torch.fx.proxy import TraceError
 
 from .._compat import children_of
-from .._graph.calls import is_torchs, writes_in_place
+from .._graph.calls import is_torchs, step_of, writes_in_place
 from .._graph.chains import Chain, find_chain, nodes_between
 from .sites import Site, kind
 from .stand_in import quiet_and_alone
@@ -112,7 +112,7 @@ def _untraceable(owner: nn.Module, failure: str | None) -> _Unsafe:
 
 
 def _site_or_refusal(trace: Trace, call: fx.Node, owner: nn.Module) -> Any:
-    chain = find_chain(call, _yields_to_first_operand)
+    chain = find_chain(call, _objection)
     try:
         _check_chain(trace, chain)
         return _site(trace, chain), owner, str(chain)
@@ -120,7 +120,9 @@ def _site_or_refusal(trace: Trace, call: fx.Node, owner: nn.Module) -> Any:
         return refusal.with_traceback(None)
 
 
-def _yields_to_first_operand(chain: Chain, node: fx.Node) -> str | None:
+def _objection(chain: Chain, node: fx.Node) -> str | None:
+    if reason := chain.nodes[0].meta["module"]._kind.objection_to(step_of(node)):
+        return reason
     first: Any = node.args[0]
     if first not in chain.names and "stack" in first.meta:
         return "its output is added to that of another norm, which comes first"

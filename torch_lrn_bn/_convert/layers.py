@@ -43,6 +43,8 @@ def obstacle(layer: torch_nn.Module) -> str | None:
         return "its window is not LRN's: it never drops channel 0"
     if isinstance(layer, Handled) or handled_class(layer):
         return None
+    if type(layer) in (torch_nn.LayerNorm, torch_nn.RMSNorm):
+        return f"only the backend takes torch's own {type(layer).__name__}"
     if not has_kernel(layer):
         return f"{no_kernel_for(layer)} that a handler knows"
     if isinstance(layer, LazyModuleMixin):
@@ -85,6 +87,8 @@ def to_stock(layer: Any) -> torch_nn.Module:
         return layer
     if cls is nn.LRN:
         return _stock_lrn(layer)
+    if cls in (nn.FusedLayerNorm, nn.FusedRMSNorm, nn.GlobalResponseNorm):
+        return _take_over(stock_graphs.channel_norm(layer), layer)
     if cls not in _FUSED and cls not in _STOCK:
         message = f"revert() left a {cls.__name__}, which is a subclass of a torch_lrn_bn layer"
         warnings.warn(message, stacklevel=4)

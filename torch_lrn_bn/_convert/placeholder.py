@@ -151,6 +151,8 @@ def _take_step(step: Step, first: Any, second: Any = None) -> Tensor | None:
     promise = waiting.promise
     if step.name == "identity":
         return waiting
+    if promise.call.norm.objection_to(step):
+        return None
     if step.name == "add":
         _settle_all(other)
         if other is waiting or (step.in_place and not is_first):

@@ -8,6 +8,7 @@ from torch import Tensor, fx, nn
 
 from .._ops.activations import ACTIVATIONS, activation_code
 from .._ops.arguments import channel_dim_of
+from .._ops.channel_norms import LayerNorm, ResponseNorm
 
 
 def is_channels_last(layer: Any) -> bool:
@@ -56,6 +57,29 @@ def fused_norm(
         y = ACTIVATIONS[activation_code(activation)].value(y, float(negative_slope))
     name = "FusedGroupNorm" if isinstance(norm, nn.GroupNorm) else "FusedBatchNorm"
     return builder.module(y, members, name)
+
+
+def channel_norm(layer: Any) -> nn.Module:
+    """It has the layer's own parameters, under their names."""
+    builder = _Builder(is_channels_last(layer))
+    given = builder.argument("x")
+    members = {name: v for name in ("weight", "bias") if (v := getattr(layer, name)) is not None}
+    # The product with a float32 tensor widens 16 bits alone.
+    x = builder.flatten(given) * given.new_ones(1, dtype=torch.float32)
+    weight, bias = (
+        builder.tracer.create_proxy("get_attr", name, (), {}).unsqueeze(-1)
+        if name in members
+        else missing  # type: ignore[attr-defined]
+        for name, missing in (("weight", 1), ("bias", 0))
+    )
+    if layer._kind is ResponseNorm:
+        lengths = x.norm(dim=2, keepdim=True)
+        y = x + weight * x * (lengths / (lengths.mean(1, keepdim=True) + layer.eps)) + bias
+    else:
+        x = x - x.mean(1, keepdim=True) if layer._kind is LayerNorm else x
+        y = x * (x.square().mean(1, keepdim=True) + layer.eps).rsqrt() * weight + bias
+    y = ACTIVATIONS[activation_code(layer.activation)].value(y, layer.negative_slope)
+    return builder.module(builder.unflatten(y).type_as(given), members, type(layer).__name__)
 
 
 def lrn(

@@ -129,7 +129,7 @@ def _record(
         _records.frames[key, row.name] = frame
         model.seen.add(row.name)
     model.unseen = {
-        name: _UNSEEN if has_kernel(layer) else no_kernel_for(layer)
+        name: _UNSEEN if has_kernel(layer) else f"{no_kernel_for(layer)} that it has met"
         for layer, name in names.items()
         if name not in model.seen and is_normalization(layer)
     }

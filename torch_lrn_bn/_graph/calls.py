@@ -26,7 +26,7 @@ FRESH = names(
     add sub mul div truediv floordiv neg pow sqrt rsqrt square abs exp log sin cos floor sign
     erf reciprocal addcmul clamp_min clamp_max cumsum gather index_select concat
     clamp maximum minimum lerp where masked_fill lt le gt ge eq ne
-    sum mean amax amin var std cat stack clone repeat roll flip
+    sum mean amax amin var var_mean std linalg_vector_norm cat stack clone repeat roll flip
     zeros ones full empty rand randn zeros_like ones_like full_like empty_like rand_like randn_like
     new_zeros new_ones new_full new_empty size dim numel item
     """
@@ -49,7 +49,7 @@ IN_PLACE_OPERATORS = [
     for name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 ] + [operator.setitem]
 _OWN_MODULES = (
-    *("torch", "torch.functional", "torch.nn.functional", "torch._C._nn"),
+    *("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg"),
     *("_operator", "builtins", "math"),
 )
 

@@ -13,6 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized
 from .. import _compat, nn
 from .._compat import holds_tensors
 from .._ops.batch_norm import BatchNorm
+from .._ops.channel_norms import LayerNorm, ResponseNorm, RmsNorm
 from .._ops.group_norm import GroupNorm, InstanceNorm
 from .._ops.norm.kind import Norm
 from .._ops.norm.running_stats import Tracking
@@ -99,6 +100,8 @@ KINDS = (
         ("lrn",),
     ),
 )
+# Models write these in many ways: see _backend/spellings.py and nn/_channel_handlers.py.
+OVER_CHANNELS = (LayerNorm, RmsNorm, ResponseNorm)
 BY_FUNCTION: dict[object, Kind] = {kind.function: kind for kind in KINDS}
 DROP_INS = {stock: ours for kind in KINDS for stock, ours in kind.drop_ins.items()}
 
@@ -126,5 +129,5 @@ def is_normalization(module: torch.nn.Module) -> bool:
 
 
 def no_kernel_for(layer: torch.nn.Module) -> str:
-    *others, last = (kind.name for kind in KINDS)
+    *others, last = (kind.name for kind in (*KINDS, *OVER_CHANNELS))
     return f"{type(layer).__name__} is no {', '.join(others)} or {last}"

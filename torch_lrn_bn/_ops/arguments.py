@@ -37,6 +37,11 @@ def check_slope_is_used(negative_slope: float | Tensor, activation: int) -> None
         )
 
 
+def check_slope_is_a_number(negative_slope: object) -> None:
+    if isinstance(negative_slope, Tensor):
+        raise TypeError("layer and RMS norm take no PReLU: negative_slope must be a number")
+
+
 def slope_arguments(negative_slope: float | Tensor, x: Tensor) -> tuple[float, Tensor | None]:
     """The ops' negative_slope and negative_slopes. A tensor of one value is taken like a number."""
     if isinstance(negative_slope, Proxy):

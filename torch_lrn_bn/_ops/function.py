@@ -51,7 +51,7 @@ def backward_is_differentiated() -> bool:
     return torch.is_grad_enabled() or _compat.is_transformed()
 
 
-def call_grad_op(op: OpOverload, *args: object) -> Tensor:
+def call_grad_op(op: OpOverload, *args: object) -> Any:
     return op(*args) if backward_is_differentiated() else call_below_autograd(op, *args)
 
 

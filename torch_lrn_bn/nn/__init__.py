@@ -1,6 +1,7 @@
 """Layers. They sit in PyTorch models, and keep its defaults: channels are on axis 1."""
 
 from ._batch_norm import BatchNorm1d, BatchNorm2d, BatchNorm3d, FusedBatchNorm
+from ._channel_norms import FusedLayerNorm, FusedRMSNorm, GlobalResponseNorm
 from ._group_norm import FusedGroupNorm, GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from ._handled import unpickle_handled_layer
 from ._lrn import LRN, LocalResponseNorm
@@ -14,6 +15,9 @@ __all__ = [
     "BatchNorm3d",
     "FusedBatchNorm",
     "FusedGroupNorm",
+    "FusedLayerNorm",
+    "FusedRMSNorm",
+    "GlobalResponseNorm",
     "GroupNorm",
     "InstanceNorm1d",
     "InstanceNorm2d",

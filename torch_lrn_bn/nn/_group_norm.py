@@ -89,25 +89,29 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return _compat.has_no_ops_of_its_own(tensor) or _compat.is_plain_fake(tensor)
 
 
-def _is_plain(vector: Tensor) -> bool:
+def is_plain_vector(vector: Tensor) -> bool:
     """Per-sample gradients pass weights of a class that knows only torch's function."""
     return type(vector) in (Tensor, torch.nn.Parameter) or _compat.is_plain_fake(vector)
 
 
-def _kernels_take(x: Tensor, eps: float, *vectors: Tensor | None) -> bool:
+def takes_input(x: Tensor, eps: float) -> bool:
     if is_dynamo_compiling() or _compat.is_exporting() or _compat.is_jit_tracing():
         return False
     if not (isinstance(x, Tensor) and _is_ordinary(x) and x.layout == torch.strided):
         return False
     if not (x.is_cpu or (x.is_cuda and not has_no_kernels(x))):
         return False
-    if x.dtype not in FLOATS or x.dim() < 2 or x.numel() == 0 or not 0 <= eps < math.inf:
+    return x.dtype in FLOATS and x.dim() >= 2 and x.numel() != 0 and 0 <= eps < math.inf
+
+
+def _kernels_take(x: Tensor, eps: float, *vectors: Tensor | None) -> bool:
+    if not takes_input(x, eps):
         return False
     shape, dtypes = (x.shape[1],), (x.dtype, torch.float32) if x.dtype in NARROW else (x.dtype,)
     device = x.device
     for v in vectors:
         if v is not None and not (
-            _is_plain(v) and v.shape == shape and v.dtype in dtypes and v.device == device
+            is_plain_vector(v) and v.shape == shape and v.dtype in dtypes and v.device == device
         ):
             return False
     return True

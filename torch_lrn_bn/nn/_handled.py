@@ -1,4 +1,4 @@
-"""Other libraries' batch and group norm layers, which a `Handler` describes.
+"""Other libraries' norm layers, which a `Handler` or _channel_handlers.py describes.
 
 Such a layer is converted to a subclass of its own class, so that its library still knows it.
 """
@@ -21,6 +21,7 @@ from .._ops.norm.steps import Step, step_of_module
 from .._ops.norm.tail import NO_TAIL
 from ._batch_norm import DropInBatchNorm
 from ._batch_norm_base import is_leaving_training
+from ._channel_handlers import CHANNEL_HANDLERS, ChannelHandler, call_of
 from ._fx import record_as_leaf, refuse_scripting
 from ._group_norm import GroupNorm
 from ._layouts import laid_out_as_by_torch, plainly_contiguous
@@ -73,6 +74,7 @@ _HANDLERS = {
     )
     for model, prefix in _DETR_FAMILY.items()
 }
+_HANDLERS |= {name: Handler(handler.then) for name, handler in CHANNEL_HANDLERS.items()}
 
 
 def _name_of(cls: type) -> str:
@@ -166,11 +168,7 @@ class _Trainable(Handled):
         return self._then(self._torchs_forward(x))
 
 
-class _Grouped(Handled):
-    def _call_or_none(self: Any, x: Tensor) -> NormCall | None:
-        # timm's "fast norm" has dtypes of its own.
-        return None if getattr(self, "_fast_norm", False) else self._group_call(x)
-
+class _WithoutState(Handled):
     def __prepare_scriptable__(self) -> nn.Module:  # type: ignore[override]
         """TorchScript puts this layer of the original class in its place, in the model too."""
         original: nn.Module = object.__new__(self._original_class)
@@ -178,6 +176,19 @@ class _Grouped(Handled):
         for name in "_plan", "_fuses_own_activation":
             vars(original).pop(name, None)
         return original
+
+
+class _Grouped(_WithoutState):
+    def _call_or_none(self: Any, x: Tensor) -> NormCall | None:
+        # timm's "fast norm" has dtypes of its own.
+        return None if getattr(self, "_fast_norm", False) else self._group_call(x)
+
+
+class _OverChannels(_WithoutState):
+    _channel_handler: ChannelHandler
+
+    def _call_or_none(self, x: Tensor) -> NormCall | None:
+        return call_of(self, self._channel_handler, x)
 
 
 class _Frozen(Handled):
@@ -205,12 +216,15 @@ class _Frozen(Handled):
 @functools.cache
 def _subclass(original: type, handler: Handler, synchronized: bool) -> Any:
     bases: tuple[type, ...] = (_Frozen,)
-    if issubclass(original, nn.GroupNorm) and not handler.frozen:
-        bases = (_Grouped, GroupNorm)
+    function = "batch_norm"
+    members = {"_original_class": original, "_handler": handler, "__module__": "torch_lrn_bn.nn"}
+    if over_channels := CHANNEL_HANDLERS.get(_name_of(original)):
+        bases, function = (_OverChannels,), "layer_norm"
+        members |= {"_channel_handler": over_channels, "_kind": over_channels.kind}
+    elif issubclass(original, nn.GroupNorm) and not handler.frozen:
+        bases, function = (_Grouped, GroupNorm), "group_norm"
     elif not handler.frozen:
         bases = (_Trainable, SyncBatchNorm if synchronized else DropInBatchNorm)
-    members = {"_original_class": original, "_handler": handler, "__module__": "torch_lrn_bn.nn"}
-    function = "group_norm" if GroupNorm in bases else "batch_norm"
     members["_namesake"] = Namesake(original, function, is_torchs=False)
     # Initialisers such as mmengine's look among a class's direct bases.
     return type(original.__name__, (*bases, original, *original.__bases__), members)

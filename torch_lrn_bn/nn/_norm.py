@@ -1,4 +1,4 @@
-"""What every batch, group and instance norm layer shares."""
+"""What every norm layer but LRN shares."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from .._compat import is_plain_fake, parameters_of
 from .._native.cuda import is_left_to_torch
 from .._ops.norm.call import as_plain_tuples, run
-from .._ops.norm.kind import NormCall
+from .._ops.norm.kind import Norm, NormCall
 from .._ops.norm.tail import NO_TAIL, Tail
 from .._stored import upgrade_layer
 
@@ -28,6 +28,7 @@ class NormLayer(nn.Module):
     __jit_ignored_attributes__: ClassVar[list[str]] = ["_plan"]
     _plan: Runner | None = None
     _make_plan: ClassVar[Callable[..., Runner]]  # set where whole models are converted
+    _kind: ClassVar[type[Norm]] = Norm  # as far as it tells what may follow in the same call
     _original_keeps_input = True  # for backward, so that the model cannot be overwriting it
 
     def __setstate__(self, state: dict[str, object]) -> None:

@@ -9,6 +9,7 @@ from ..arguments import statistics_dtype
 from ..function import Gradients
 from .axes import Axes
 from .running_stats import UNTRACKED, Tracking
+from .steps import PRELU, Step
 from .tail import Tail
 
 # Plain tuples, as making a named one takes as long as a small kernel.
@@ -41,9 +42,20 @@ class Norm(_Settings):
 
     __slots__ = ()
     name: ClassVar[str]  # by which a graph holds it
+    takes_activation: ClassVar[bool] = True
+    takes_side_input: ClassVar[bool] = True  # and a PReLU's slopes, and a mask from its output
 
     def __init_subclass__(cls) -> None:
         KINDS_BY_NAME[cls.name] = cls
+
+    @classmethod
+    def objection_to(cls, step: Step) -> str | None:
+        """Why its kernels cannot take that in."""
+        if not cls.takes_activation:
+            return f"{cls.name} takes no add or activation"
+        if not cls.takes_side_input and (step.name == "add" or step is PRELU):
+            return f"{cls.name} takes no {step.name}"
+        return None
 
     def axes(self, x: Tensor) -> Axes:
         """What it reduces over."""
