@@ -25,6 +25,30 @@ struct Warp {
   }
 };
 
+struct WholeBlock {
+  static constexpr int64_t kSize = kBlock;
+
+  LRN_BN_DEVICE int64_t first() const { return threadIdx.x; }
+
+  LRN_BN_DEVICE double sum(double value) const {
+    double* const of_warps = shared_memory<double>();
+    value = Warp{}.sum(value);
+    if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = value;
+    __syncthreads();
+    double total = 0;
+    for (int warp = 0; warp < kWarpsInBlock; ++warp) total += of_warps[warp];
+    __syncthreads();
+    return total;
+  }
+};
+
+template <template <class> class Kind>
+constexpr bool kIsResponse = std::is_same_v<Kind<float>, Response<float>>;
+
+// GRN's one group has all of a sample's channels.
+template <template <class> class Kind>
+using TeamFor = std::conditional_t<kIsResponse<Kind>, WholeBlock, Warp>;
+
 template <class T>
 Tabled<T> tabled_for(const Groups& groups, Context& context) {
   if (!groups.are_contiguous()) return {groups.samples, groups.sample, context};
@@ -38,7 +62,7 @@ struct SampleShiftedSumsPass : ShiftedSumsPass<T> {
 };
 
 // A block takes a few groups of one sample. It adds up each of `sets` of their channels' partial
-// sums for step.channel(), and then gives each group to a warp for step.group().
+// sums for step.channel(), and then gives each group to a team for step.group().
 template <class F, class Step>
 __global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
     groups_kernel(Partials<F> partials, int sets, int64_t samples, int64_t group_size,
@@ -58,7 +82,8 @@ __global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
       __syncthreads();
     }
   }
-  for (int64_t group = first + threadIdx.x / kWarp; group < end; group += kWarpsInBlock) {
+  constexpr int kTeam = Step::Team::kSize;
+  for (int64_t group = first + threadIdx.x / kTeam; group < end; group += kBlock / kTeam) {
     step.group(sample * groups + group);
   }
 }
@@ -67,8 +92,8 @@ template <class T, class Step>
 void for_groups(const Tabled<T>& tabled, const Partials<Compute<T>>& partials, int sets,
                 int64_t group_size, const Step& step, Context& context) {
   const int64_t groups = tabled.sample.channels / group_size;
-  const int per_block =
-      smaller<int64_t>(ceil_div(tabled.samples * groups, wave_of_blocks()), kWarpsInBlock);
+  const int per_block = smaller<int64_t>(ceil_div(tabled.samples * groups, wave_of_blocks()),
+                                         kBlock / Step::Team::kSize);
   const int64_t blocks = ceil_div(groups, per_block);
   launch(groups_kernel<Compute<T>, Step>,
          {tabled.samples * blocks, kBlock, kTeamSumBytes<Compute<T>>}, context, partials, sets,
@@ -77,7 +102,7 @@ void for_groups(const Tabled<T>& tabled, const Partials<Compute<T>>& partials, i
 
 template <template <class> class Kind, class F>
 LRN_BN_DEVICE void start_rows(const Kind<F>& group, TableRow<F>* table) {
-  for (int64_t c = Warp{}.first(); c < group.size(); c += kWarp) {
+  for (int64_t c = TeamFor<Kind>{}.first(); c < group.size(); c += TeamFor<Kind>::kSize) {
     table[group.first_channel() + c].normalizer = group.normalizer(c);
     table[group.first_channel() + c].leak = group.leak(c);
     table[group.first_channel() + c].factor = group.factor();
@@ -86,6 +111,8 @@ LRN_BN_DEVICE void start_rows(const Kind<F>& group, TableRow<F>* table) {
 
 template <template <class> class Kind, class F>
 struct ReadStatistics {
+  using Team = TeamFor<Kind>;
+
   GroupNorm norm;
   TableRow<F>* table;
 
@@ -93,16 +120,15 @@ struct ReadStatistics {
 
   LRN_BN_DEVICE void group(int64_t index) const {
     Kind<F> group(norm, index);
-    group.read_statistics(Warp{});
+    group.read_statistics(Team{});
     start_rows(group, table);
   }
 };
 
-template <template <class> class Kind>
-constexpr bool kIsResponse = std::is_same_v<Kind<float>, Response<float>>;
-
 template <template <class> class Kind, class T>
 struct TakeStatistics {
+  using Team = TeamFor<Kind>;
+
   GroupNormArgs args;
   Tabled<T> tabled;
   BatchMoments<T> of_sample;
@@ -122,13 +148,15 @@ struct TakeStatistics {
 
   LRN_BN_DEVICE void group(int64_t index) const {
     Kind<Compute<T>> group(args.norm, index);
-    group.take_statistics(args, moments + group.first_channel(), Warp{});
+    group.take_statistics(args, moments + group.first_channel(), Team{});
     start_rows(group, tabled.table);
   }
 };
 
 template <template <class> class Kind, class F>
 struct FinishGroupSums {
+  using Team = TeamFor<Kind>;
+
   GroupNormGradArgs args;
   int64_t channels;
   TableRow<F>* table;
@@ -140,9 +168,9 @@ struct FinishGroupSums {
 
   LRN_BN_DEVICE void group(int64_t index) const {
     Kind<F> group(args.norm, index);
-    group.read_statistics(Warp{});
+    group.read_statistics(Team{});
     TableRow<F>* const rows = table + group.first_channel();
-    group.finish_grad_sums(args, Warp{},
+    group.finish_grad_sums(args, Team{},
                            [rows](int64_t c, const GradCorrection<F>& correction, F weight) {
                              rows[c].correction = correction;
                              rows[c].weight = weight;
@@ -253,9 +281,16 @@ __global__ void __launch_bounds__(kBlock) parameter_grads_kernel(ParameterGradsA
   const int64_t first = int64_t{blockIdx.x % blocks} * kWarp, index = first + threadIdx.x % width;
   if (first >= grad.size) return;
   double sum = 0;
+  const int64_t stride = team * grad.size;
   for (int64_t i = index + threadIdx.x / width * grad.size; index < grad.size && i < args.terms;
-       i += team * grad.size) {
-    sum += grad.terms[i];
+       i += kPartialsInFlight * stride) {
+    double loaded[kPartialsInFlight];
+#pragma unroll
+    for (int k = 0; k < kPartialsInFlight; ++k) {
+      loaded[k] = i + k * stride < args.terms ? grad.terms[i + k * stride] : 0;
+    }
+#pragma unroll
+    for (int k = 0; k < kPartialsInFlight; ++k) sum += loaded[k];
   }
   double* const sums = shared_memory<double>();
   sums[threadIdx.x] = sum;

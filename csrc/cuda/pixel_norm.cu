@@ -3,6 +3,7 @@
 // gradients.
 #include "core/pixel.h"
 #include "cuda/activation.cuh"
+#include "cuda/fetched.cuh"
 #include "cuda/pixel_team.cuh"
 
 namespace lrn_bn::cuda {
@@ -24,6 +25,14 @@ struct Call {
   Activator<F> activator;
   ChannelVector scale, offset;
   size_t shared_bytes;
+  // A block's tiles are neighbours. In channels first they share sectors, which L1 then serves.
+  int64_t tiles_in_block;
+
+  int64_t blocks() const { return ceil_div(plan.tiles, tiles_in_block); }
+  LRN_BN_DEVICE int64_t first_tile() const { return blockIdx.x * tiles_in_block; }
+  LRN_BN_DEVICE int64_t end_tile() const {
+    return smaller(first_tile() + tiles_in_block, plan.tiles);
+  }
 };
 
 // A thread's share of one pixel of x, and of the parameters.
@@ -119,8 +128,11 @@ class Share {
       const int at = (i << shift) + (pack & (call_.plan.team() - 1));
       const int64_t c = chunk * size + index;
       const bool exists = c < call_.plan.extent.channels;
-      parameters()[at] = exists ? static_cast<F>(call_.scale.get_or(c, 1)) : 0;
-      parameters()[size + at] = exists ? static_cast<F>(call_.offset.get_or(c, 0)) : 0;
+      FetchedValue scale, offset;
+      scale.fetch(call_.scale, exists ? c : 0);
+      offset.fetch(call_.offset, exists ? c : 0);
+      parameters()[at] = exists ? static_cast<F>(scale.get_or(call_.scale, 1)) : 0;
+      parameters()[size + at] = exists ? static_cast<F>(offset.get_or(call_.offset, 0)) : 0;
     }
     __syncthreads();
   }
@@ -138,7 +150,7 @@ __global__ void __launch_bounds__(kBlock, kBlocksPerMultiprocessor)
   constexpr int kHeld = kHeldForwards<F>;
   Share<X, N, kHeld> share(call, x);
 #pragma unroll 1
-  for (int64_t tile = blockIdx.x; tile < call.plan.tiles; tile += gridDim.x) {
+  for (int64_t tile = call.first_tile(); tile < call.end_tile(); ++tile) {
     share.go_to(tile);
     share.take_statistics();
 #pragma unroll 1
@@ -180,7 +192,7 @@ __global__ void __launch_bounds__(kBlock, kBlocksPerMultiprocessor)
   const Member<F, N, kHeld>& member = share.member;
   F of_scale[kHeld] = {}, of_offset[kHeld] = {};
 #pragma unroll 1
-  for (int64_t tile = blockIdx.x; tile < call.plan.tiles; tile += gridDim.x) {
+  for (int64_t tile = call.first_tile(); tile < call.end_tile(); ++tile) {
     Pack<T, N> packs[kHeld / N];
     share.go_to(tile);
     member.load(dy, packs);
@@ -227,8 +239,8 @@ __global__ void __launch_bounds__(kBlock, kBlocksPerMultiprocessor)
         }
         member.store(dx, dz);
       }
-      if (sums && (!share.is_whole() || tile + gridDim.x >= call.plan.tiles)) {
-        const bool is_first = share.is_whole() || tile == blockIdx.x;
+      if (sums && (!share.is_whole() || tile + 1 == call.end_tile())) {
+        const bool is_first = share.is_whole() || tile == call.first_tile();
         hand_in(member, of_scale, of_offset, call.plan.extent.channels, is_first, terms);
       }
     }
@@ -243,9 +255,15 @@ void with_call(const PixelNorm& norm, bool is_backward, Body body, Pointers... t
     using F = Compute<T>;
     const int held = is_backward ? kHeldBackwards<F> : kHeldForwards<F>;
     const TeamPlan plan(norm.extent, held, kPackSize<T>, norm.x, tensors...);
-    const Call<F> call = {
-        plan,       PixelFormula<F>(norm), {norm.activation, static_cast<F>(norm.negative_slope)},
-        norm.scale, norm.offset,           kSumAcrossBytes<F> + 2 * held * plan.team() * sizeof(F)};
+    const int64_t wave = kBlocksPerMultiprocessor * multiprocessors();
+    const int64_t waves = ceil_div(plan.tiles, wave * kMostSummedTiles);
+    const Call<F> call = {plan,
+                          PixelFormula<F>(norm),
+                          {norm.activation, static_cast<F>(norm.negative_slope)},
+                          norm.scale,
+                          norm.offset,
+                          kSumAcrossBytes<F> + 2 * held * plan.team() * sizeof(F),
+                          ceil_div(plan.tiles, waves * wave)};
     if (norm.extent.inner > 1) return body(of_x, element, std::integral_constant<int, 1>{}, call);
     body(of_x, element, std::integral_constant<int, kPackSize<T>>{}, call);
   });
@@ -262,11 +280,9 @@ void pixel_norm(const PixelNormArgs& args, Context& context) {
   const auto run = [&](auto of_x, auto element, auto pack, const auto& call) {
     using X = decltype(of_x);
     using T = decltype(element);
-    // More than a wave, as fewer registers than it may have let more blocks in.
-    const int64_t blocks =
-        smaller<int64_t>(call.plan.tiles, 6 * kBlocksPerMultiprocessor * multiprocessors());
-    launch(pixel_output_kernel<X, T, decltype(pack)::value>, {blocks, kBlock, call.shared_bytes},
-           context, call, static_cast<const X*>(args.norm.x), static_cast<T*>(args.y));
+    launch(pixel_output_kernel<X, T, decltype(pack)::value>,
+           {call.blocks(), kBlock, call.shared_bytes}, context, call,
+           static_cast<const X*>(args.norm.x), static_cast<T*>(args.y));
   };
   with_call(args.norm, false, run, args.y);
 }
@@ -275,8 +291,7 @@ void pixel_norm_grad(const PixelNormGradArgs& args, Context& context) {
   const auto run = [&](auto of_x, auto element, auto pack, const auto& call) {
     using X = decltype(of_x);
     using T = decltype(element);
-    const int64_t wave = kBlocksPerMultiprocessor * multiprocessors(), tiles = call.plan.tiles;
-    const int64_t blocks = smaller(tiles, wave * ceil_div(tiles, wave * kMostSummedTiles));
+    const int64_t blocks = call.blocks();
     const int64_t channels = args.norm.extent.channels, count = blocks * channels;
     double* const terms = scratch<double>(context, 2 * count);
     launch(pixel_grad_kernel<X, T, decltype(pack)::value>, {blocks, kBlock, call.shared_bytes},
