@@ -56,6 +56,12 @@ def timms_response(x, w, b):
     return x + torch.addcmul(b, w, x * (g / (mean(g) + EPS)))
 
 
+def iterated(function, y, times):
+    for _ in range(times):
+        y = function(y)
+    return y
+
+
 NORMS = {
     "SAM": sams,
     "EfficientViT": efficient_vits,
@@ -96,6 +102,9 @@ OTHERS = {
     "an offset taken off": lambda x, w, b: F.normalize(x) / 3 - b,
     "scaled in place": lambda x, w, b: F.normalize(x).mul(2).mul_(w.detach()),
     "rounded on the way": lambda x, w, b: x * (mean(x.half().double() ** 2) + EPS).rsqrt(),
+    "a number that overflows": lambda x, w, b: x * ((mean(x) * 1e200) ** 2).isinf(),
+    "a branching chain": lambda x, w, b: iterated(lambda y: y + 0.1 * (x - y) * y, x, 25) - mean(x),
+    "a long chain": lambda x, w, b: iterated(lambda y: y * 0.99 + 0.01, x, 200) - mean(x),
     "detached": lambda x, w, b: x * (mean(x * x).detach() + EPS).rsqrt(),
     "x overwritten afterwards": lambda x, w, b: sams(x, w, b) * x.add_(1),
     "x overwritten within": lambda x, w, b: (
@@ -223,3 +232,47 @@ class Modulated(nn.Module):
 def test_a_scale_and_a_shift_for_each_sample(combine, fused, affine):
     (row,) = check(Modulated(combine, affine).double(), torch.randn(2, C, 3, C).double())
     assert (row.converted, row.fused) == (True, fused)
+
+
+def compiled_and_eager(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="torch_lrn_bn", fullgraph=True), function
+
+
+def test_a_fixed_scale_and_shift_that_look_like_a_frozen_batch_norm():
+    operands = torch.randn(1, C, 3, 4), torch.randn(1, C, 1, 1), torch.randn(C, 1, 1)
+    calls = compiled_and_eager(lambda x, scale, shift: F.group_norm(x, 2) * scale + shift)
+    assert_close(*(call(*operands) for call in calls))
+
+
+def frozen_and_modulated(x, scale):
+    h = x * 1
+    h += F.silu(F.group_norm(h, 2) * (1 + scale) + scale)
+    return h
+
+
+def scale_overwritten(x, scale):
+    k = scale[0].flatten() * 1
+    y = F.layer_norm(x, (C,)) * k
+    return y * k.mul_(2)
+
+
+@pytest.mark.parametrize("function", [frozen_and_modulated, scale_overwritten])
+def test_what_stock_does_not_keep_may_be_overwritten(function):
+    x, scale = torch.randn(2, C, 3, C), torch.randn(2, C, 1, 1, requires_grad=True)
+    calls = compiled_and_eager(function)
+    assert_close(
+        *(torch.autograd.grad(call(x, scale).sin().sum(), scale) for call in calls),
+        rtol=1e-4,
+        atol=1e-4,
+    )
+
+
+def test_a_permutation_that_is_returned_gets_its_gradient():
+    def function(x):
+        h = (x * 2).permute(0, 2, 3, 1)
+        return F.layer_norm(h, (3,)).permute(0, 3, 1, 2), h
+
+    y, h = compiled_and_eager(function)[0](images().requires_grad_())
+    expected = torch.autograd.grad(F.layer_norm(h, (3,)).sin().sum(), h)
+    assert_close(torch.autograd.grad(y.sin().sum(), h), expected)

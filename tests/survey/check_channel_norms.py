@@ -111,3 +111,17 @@ def test_each_handler_gives_its_classs_values_dtype_and_strides(path, layout, dt
                 for t, m in ((y, layer), (expected, original))
             )
             torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+
+
+def test_a_handler_leaves_what_it_cannot_vouch_for():
+    original = layers_of("diffusers.models.normalization.RMSNorm")[0]
+    layer, queries = convert(copy.deepcopy(original)), torch.randn(1, 5, 8).expand(3, -1, -1)
+    assert layer(queries).stride() == original(queries).stride()
+    with torch.autograd.graph.disable_saved_tensors_hooks("off"):
+        torch.testing.assert_close(layer(x := torch.randn(3, 2, 8)), original(x))
+    y = layer(x)
+    with torch.no_grad():
+        layer.weight.add_(1)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(t.sum(), m.weight) for t, m in ((y, layer), (original(x), original)))
+    )

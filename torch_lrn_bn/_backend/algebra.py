@@ -15,10 +15,13 @@ import torch
 from torch import Tensor, fx
 
 from .._graph.calls import is_torchs, name_of_call, names
+from .._memory.calls import items_in
 from .effects import Effect, effect_of
 from .values import tensor_of, value_of
 
 Axes = tuple[int, ...]
+# No norm is longer, and the work on an expression may double with each call.
+_MOST_DEPTH, _MOST_CALLS = 30, 100
 
 
 @dataclass(frozen=True)
@@ -126,15 +129,18 @@ class Expressions:
     def __init__(self, x: fx.Node) -> None:
         self._x, self._example = x, value_of(x)
         self._values: dict[fx.Node, Any] = {x: X}  # None for an operand
-        self._has_widened = False
+        self._sizes: dict[fx.Node, int] = {}  # as trees
+        self._depth, self._has_widened = 0, False
 
     def __getitem__(self, node: fx.Node) -> Any:
         """None unless it is a known function of x."""
         if node not in self._values:
             self._values[node] = None
-            if node > self._x and (rule := self._rule(node)):
-                with contextlib.suppress(Unknown):
+            if node > self._x and self._depth < _MOST_DEPTH and (rule := self._rule(node)):
+                self._depth += 1
+                with contextlib.suppress(Unknown, OverflowError):
                     self._values[node] = self._evaluate(node, rule)
+                self._depth -= 1
         return self._values[node]
 
     def parts_of(self, node: fx.Node) -> set[fx.Node]:
@@ -148,7 +154,9 @@ class Expressions:
         return rule if rule and effect_of(node) in (Effect.FRESH, Effect.VIEW) else None
 
     def _evaluate(self, node: fx.Node, rule: Callable[..., object]) -> object:
-        require(any(self[source] is not None for source in node.all_input_nodes))
+        sources = [s for s in items_in((node.args, node.kwargs), fx.Node) if self[s] is not None]
+        self._sizes[node] = 1 + sum(self._sizes.get(source, 0) for source in sources)
+        require(sources and self._sizes[node] <= _MOST_CALLS)
         if name_of_call(node) in CASTS:
             return rule(self[node.all_input_nodes[0]], tensor_of(node))
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._operand)

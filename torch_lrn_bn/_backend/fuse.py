@@ -64,8 +64,8 @@ class Fuser:
     def fuse(self, norms: Mapping[fx.Node, Found]) -> list[Finding]:
         findings = []
         for node, found in norms.items():
-            if node not in self._replacements:
-                parts = found.parts if isinstance(found, FoundNorm) else ()
+            parts = found.parts if isinstance(found, FoundNorm) else ()
+            if self._replacements.keys().isdisjoint((*parts, node)):
                 reductions = [part for part in parts if name_of_call(part) in REDUCTIONS]
                 name, layer_class, layer_id = origin_of(reductions[0] if reductions else node)
                 found = fx.map_arg(found, lambda old: self._replacements.get(old, old))  # type: ignore[type-var]

@@ -33,8 +33,9 @@ def modulated(node: fx.Node, found: FoundNorm) -> tuple[fx.Node, FoundNorm] | No
         Derived(_scale, (dtype, weight, factor)),
         Derived(_offset, (dtype, bias, factor, shift)) if has_offset else None,
     )
+    keeps_x = value_of(node).requires_grad  # or only the scale and the shift are trained
     call = found.call._replace(scale=None, offset=None)
-    return last, found._replace(call=call, parts=parts, derived=derived)
+    return last, found._replace(call=call, parts=parts, derived=derived, stock_keeps_x=keeps_x)
 
 
 def _next_call(node: fx.Node, norm: fx.Node, name: str) -> tuple[fx.Node, list[Any]] | None:

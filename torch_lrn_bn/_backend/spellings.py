@@ -137,7 +137,8 @@ class _Search:
         is_by_hand = name_of_call(self.reduction) not in _TORCHS_OWN
         subtracts = is_by_hand and isinstance(form.norm, LayerNorm)
         dtypes = {value.dtype for value in map(tensor_of, parts) if value is not None}
-        keeps_x = not subtracts and dtypes <= {self.example.dtype} and self.example.requires_grad
+        is_recorded = getattr(value_of(self.reduction), "requires_grad", False)
+        keeps_x = is_recorded and not subtracts and dtypes <= {self.example.dtype}
         call = NormCall(cast(Tensor, self.x), vectors[0], vectors[1], form.norm, NO_TAIL)
         return FoundNorm(call, None, tuple(sorted(parts)), (derived[0], derived[1]), keeps_x)
 
@@ -152,7 +153,8 @@ class _Search:
         vectors = [node for node in nodes if not is_finite(node)]
         require(len(vectors) <= 1 and all(self._is_along(tensor_of(v), axis) for v in vectors))
         dtype = statistics_dtype(self.example)
-        if value.atom and vectors and name_of_call(self.reduction) in _TORCHS_OWN:
+        # Only torch's own norm is sure to keep its vectors. Otherwise backward gets copies.
+        if value.atom and vectors and vectors[0] in self.reduction.all_input_nodes:
             example = value_of(vectors[0])
             if example.dim() == 1 and example.dtype in (dtype, self.example.dtype):
                 return vectors[0]
@@ -198,9 +200,8 @@ def _with_permutations(
     is_filled = any(derived and derived.function is _filled for derived in found.derived)
     if not (there and back) or [there[axis] for axis in back] != sorted(back) or is_filled:
         return last, found
-    if x in taken or tensor_of(_subject(x)) is None:
+    parts = (x, *found.parts, last)
+    if x in taken or tensor_of(_subject(x)) is None or not set(x.users) <= set(parts):
         return last, found
-    parts = (*found.parts, last)
-    parts = (x, *parts) if set(x.users) <= set(parts) else parts
     norm = found.call.norm._replace(channel_dim=there[found.call.norm.channel_dim])
     return users[0], found._replace(call=found.call._replace(x=_subject(x), norm=norm), parts=parts)

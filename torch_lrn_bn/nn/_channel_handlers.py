@@ -155,6 +155,8 @@ def _fits(layer: nn.Module, x: Tensor, found: Arithmetic) -> bool:
         return False
     if _compat.is_transformed() or _compat.is_plain_fake(x) or _is_in_both_layouts(x):
         return False
+    if 0 in x.stride() or not _compat.hooks_are_enabled():  # no few pixels stand for these
+        return False
     channels = x.shape[norm.channel_dim]
     for vector in scale, offset:
         if vector is not None and not (is_plain_vector(vector) and vector.numel() == channels):
@@ -167,8 +169,12 @@ def _fits(layer: nn.Module, x: Tensor, found: Arithmetic) -> bool:
     return objection_to_taking(norm, x.shape, x.device, is_torchs_own) is None
 
 
-def _vector(values: Tensor | None, x: Tensor, factor: float = 1) -> Tensor | None:
-    if values is None or (values.dim() == 1 and factor == 1 and values.dtype == x.dtype):
+def _vector(layer: nn.Module, values: Tensor | None, x: Tensor, factor: float = 1) -> Tensor | None:
+    """A copy, unless torch's own norm would have kept it for backward too."""
+    is_kept = isinstance(layer, nn.LayerNorm) or not torch.is_grad_enabled()
+    if values is None or (
+        is_kept and values.dim() == 1 and factor == 1 and values.dtype == x.dtype
+    ):
         return values
     return values.flatten().to(statistics_dtype(x)) * factor
 
@@ -188,5 +194,9 @@ def call_of(layer: Any, handler: ChannelHandler, x: Tensor) -> NormCall | None:
         x = x.clone()
     norm = found.norm._replace(widens=dtype != x.dtype)
     return NormCall(
-        x, _vector(found.scale, x, found.factor), _vector(found.offset, x), norm, NO_TAIL
+        x,
+        _vector(layer, found.scale, x, found.factor),
+        _vector(layer, found.offset, x),
+        norm,
+        NO_TAIL,
     )
