@@ -26,8 +26,8 @@ STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"
 # Contraction is off so that a value's bits never depend on which loop computed it.
 CXX_FLAGS = ["-O2", "-g0", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"]
 CXX_FLAGS += ["-Werror=switch"]  # so that a missed activation does not compile
-# Or some of libstdc++'s members bind to the copies that torch happens to export.
-OWN_RUNTIMES = ["-static-libstdc++", "-Wl,--exclude-libs,ALL"] if sys.platform == "linux" else []
+# Linked before torch, or some of its members bind to the copies that torch happens to export.
+STANDARD_LIBRARY = ["stdc++"] if sys.platform == "linux" else []
 AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c"]
 AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 
@@ -48,7 +48,7 @@ def cpu_ops_library() -> Extension:
         depends=files("csrc/core/*.h") + files("csrc/ops/*.h"),
         include_dirs=[str(ROOT / "csrc")],
         extra_compile_args=[*CXX_FLAGS, STABLE_ABI, "-DLRN_BN_DISPATCH_KEY=CPU"],
-        extra_link_args=OWN_RUNTIMES,
+        libraries=list(STANDARD_LIBRARY),
         py_limited_api=True,
     )
 
@@ -93,8 +93,8 @@ def cuda_libraries() -> tuple[list[Extension], str]:
         },
         # With a private, static CUDA runtime the library works under any CUDA build of torch.
         library_dirs=list(toolkit.library_dirs),
-        libraries=["torch_cuda", "cudart_static", "dl", "rt", "pthread"],
-        extra_link_args=[*OWN_RUNTIMES, "-Wl,-Bsymbolic"],
+        libraries=[*STANDARD_LIBRARY, "cudart_static", "dl", "rt", "pthread", "torch_cuda"],
+        extra_link_args=["-Wl,--exclude-libs,ALL", "-Wl,-Bsymbolic"],
         py_limited_api=True,
     )
     return [library], f"CUDA {toolkit.version}, compute capability {architectures}"

@@ -20,8 +20,12 @@ pip install --quiet --no-compile --group build build auditwheel patchelf wheel "
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 compiler=$toolchain/bin/$machine-conda-linux-gnu
+# The linker finds only the static libstdc++ there, as old distributions lack this one's members.
+mkdir "$scratch/static"
+ln -s "$("$compiler-g++" -print-file-name=libstdc++.a)" "$scratch/static"
+link="$compiler-g++ -shared -L$scratch/static -Wl,--exclude-libs,ALL"
 # A kernel that spills registers, on any architecture, fails the build.
-CC=$compiler-gcc CXX=$compiler-g++ LDSHARED="$compiler-gcc -shared" LDCXXSHARED="$compiler-g++ -shared" \
+CC=$compiler-gcc CXX=$compiler-g++ LDSHARED=$link LDCXXSHARED=$link \
   CUDA_HOME=$toolchain TORCH_LRN_BN_REQUIRE_CUDA=1 TORCH_CUDA_ARCH_LIST='7.0;7.5;8.0;9.0;10.0;12.0+PTX' \
   NVCC_APPEND_FLAGS='-Wno-deprecated-gpu-targets -Xptxas=--warn-on-spills,--warning-as-error' \
   python -m build --no-isolation --outdir "$scratch"

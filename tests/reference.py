@@ -172,9 +172,8 @@ def pixel_norm(kind, x, scale, offset, epsilon, dim):
 
 def response_norm(x, scale, offset, epsilon, dim):
     x = _double(x).movedim(dim, -1)
-    lengths = torch.linalg.vector_norm(x[..., None, :], dim=[*range(1, x.dim())], keepdim=True)[
-        ..., 0, :
-    ]
+    squares = x[..., None, :].square().sum([*range(1, x.dim())], keepdim=True)[..., 0, :]
+    lengths = torch.where(squares == 0, 1.0, squares).sqrt() * (squares != 0)
     y = x + _affine(x * lengths / (lengths.mean(-1, keepdim=True) + epsilon), scale, offset)
     return y.movedim(-1, dim)
 

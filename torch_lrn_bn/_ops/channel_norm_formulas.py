@@ -34,7 +34,7 @@ class Formulas:
     def vector(self, values: Tensor | None, if_missing: int = 0) -> Any:
         if values is None:
             return if_missing
-        return cast(values, self.dtype)[(..., *[None] * (self.x.dim() - 1 - self.dim))]
+        return cast(values, self.dtype).reshape(*values.shape, *[1] * (self.x.dim() - 1 - self.dim))
 
     def full(self, values: Tensor | None) -> Tensor:
         return torch.zeros_like(self.x) if values is None else cast(values, self.dtype)
