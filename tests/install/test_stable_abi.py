@@ -12,7 +12,8 @@ import torch_lrn_bn
 
 LIBRARIES = sorted(Path(torch_lrn_bn.__file__).parent.glob("*.so"))
 STABLE_FUNCTION = re.compile(r"(aoti_)?torch_[a-z0-9_]+|aoti_torch_aten_fill__Scalar")
-SYSTEM_VERSION = re.compile(r".*@+(GLIBC_|GLIBCXX_|CXXABI_|GCC_|libcudart\.).*")
+# The static CUDA runtime names dlsym without a version.
+SYSTEM_VERSION = re.compile(r".*@+(GLIBC_|GLIBCXX_|CXXABI_|GCC_|libcudart\.).*|dlsym")
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads ELF symbol versions")
 
