@@ -115,7 +115,9 @@ def test_a_gpu_that_torch_cannot_see_is_built_for(machine, tmp_path):
 def test_pip_is_asked_for_nvcc_only_where_it_is_missing(machine, tmp_path):
     assert cuda_toolkit.missing_requirements() == []
     machine.setenv("PATH", "/nowhere")
-    assert cuda_toolkit.missing_requirements() == [cuda_toolkit.NVCC_FROM_PIP]
+    for torchs, release in ("12.8", "13.0"), ("13.2", "13.2"):
+        machine.setattr(torch.version, "cuda", torchs)
+        assert f"nvidia-cuda-nvcc=={release}.*" in cuda_toolkit.missing_requirements()
     machine.setenv(cuda_toolkit.SKIP_SWITCH, "1")
     assert cuda_toolkit.missing_requirements() == []
     machine.delenv(cuda_toolkit.SKIP_SWITCH)
