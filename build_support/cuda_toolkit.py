@@ -16,9 +16,7 @@ SKIP_SWITCH = "TORCH_LRN_BN_SKIP_CUDA"
 REQUIRE_SWITCH = "TORCH_LRN_BN_REQUIRE_CUDA"
 # Code for 8.0 runs on all of 8.x, and the driver compiles the last one's PTX for newer GPUs.
 DEFAULT_CAPABILITIES = {(7, 0), (7, 5), (8, 0), (9, 0), (10, 0), (12, 0)}
-NVCC_PACKAGES = [f"nvidia-cuda-{part}" for part in ("nvcc", "crt", "cccl", "runtime")] + [
-    "nvidia-nvvm"
-]
+NVCC_PACKAGES = [f"nvidia-cuda-{part}" for part in ("nvcc", "crt", "runtime")] + ["nvidia-nvvm"]
 # Contraction is off, as in the emulation, so that no bit depends on a loop's unrolling.
 NVCC_FLAGS = ["-O3", "-fmad=false", "-Xcompiler=-fvisibility=hidden"]
 
@@ -151,6 +149,7 @@ def missing_requirements() -> list[str]:
         # Any other release would conflict with torch's own. PyPI has no whole nvcc of CUDA 12.
         release = "13.0" if str(torch.version.cuda).startswith("12") else torch.version.cuda
         requirements = [f"{name}=={release}.*" for name in NVCC_PACKAGES]
+        requirements.append("nvidia-cuda-cccl")  # only headers, of which torch takes the newest
         find_toolkit()
         return []
     return requirements
