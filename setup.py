@@ -86,7 +86,7 @@ def cuda_libraries() -> tuple[list[Extension], str]:
         CUDA_LIBRARY,
         ops_sources("cuda") + files("csrc/core/*.cpp"),
         depends=files("csrc/core/*.h") + files("csrc/ops/*.h") + files("csrc/cuda/*"),
-        include_dirs=[str(ROOT / "csrc")],
+        include_dirs=[str(ROOT / "csrc"), *toolkit.include_dirs],
         extra_compile_args={
             "cxx": [*CXX_FLAGS, STABLE_ABI, "-DLRN_BN_DISPATCH_KEY=CUDA", "-DUSE_CUDA"],
             "nvcc": list(cuda_toolkit.NVCC_FLAGS),
@@ -147,7 +147,8 @@ class BuildLibraries(BuildExtension):
 
 
 setup(
-    ext_modules=[cpu_ops_library(), *cpu_kernel_libraries(), *CUDA_LIBRARIES],
+    # The one that is likeliest to fail comes first.
+    ext_modules=[*CUDA_LIBRARIES, cpu_ops_library(), *cpu_kernel_libraries()],
     cmdclass={"build_ext": BuildLibraries},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

@@ -39,6 +39,7 @@ class Toolkit:
     home: Path
     version: str
     library_dirs: list[str]
+    include_dirs: list[str]
     capabilities: set[tuple[int, int]]  # of the GPUs that it can compile for
 
     @property
@@ -67,6 +68,11 @@ def _find_gpus() -> Gpus:
     return Gpus({torch.cuda.get_device_capability(index) for index in range(count)})
 
 
+def _from_pip(path: str) -> list[Path]:
+    """An isolated build has NVIDIA's packages in two places: with torch, and with nvcc."""
+    return [found for folder in sys.path for found in Path(folder).glob(f"nvidia/cu[0-9]*/{path}")]
+
+
 def _compilers() -> Iterator[str]:
     """A toolkit that the user has named is the only one."""
     for variable in ("CUDA_HOME", "CUDA_PATH"):
@@ -74,8 +80,7 @@ def _compilers() -> Iterator[str]:
             yield nvcc
             return
     yield from filter(None, map(shutil.which, ("nvcc", _USUAL_NVCC)))
-    for folder in sys.path:
-        yield from map(str, Path(folder).glob("nvidia/cu*/bin/nvcc"))
+    yield from map(str, _from_pip("bin/nvcc"))
 
 
 def _ask(nvcc: str, *arguments: str) -> str:
@@ -93,11 +98,14 @@ def _toolkit_of(nvcc: str) -> Toolkit:
     settings = _ask(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull)
     here = re.search(r"_HERE_=(.*)", settings)
     home = Path(here[1].strip() if here else Path(nvcc).parent).resolve().parent
+    parts = _from_pip("") if Path(nvcc) in _from_pip("bin/nvcc") else []
     directories = [*re.findall(r'"-L([^"]+)"', settings), home / "lib64", home / "lib"]
+    directories += [part / "lib" for part in parts]
+    include_dirs = [str(part / "include") for part in parts]
     library_dirs = [str(path) for path in directories if Path(path, "libcudart_static.a").exists()]
     codes = re.findall(r"sm_(\d+)", _ask(nvcc, "--list-gpu-code"))
     capabilities = {divmod(int(code), 10) for code in codes}
-    return Toolkit(home, f"{release[1]}.{release[2]}", library_dirs[:1], capabilities)
+    return Toolkit(home, f"{release[1]}.{release[2]}", library_dirs[:1], include_dirs, capabilities)
 
 
 def _check_it_suits(toolkit: Toolkit, gpus: Gpus) -> None:
