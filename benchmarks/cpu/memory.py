@@ -35,6 +35,7 @@ MODELS = [
 CURVES = "Peak memory against time"
 DRAWN = ["torchvision resnet50", "torchvision mobilenet_v2", "monai SegResNet"]
 CHECKPOINTED = checkpointed()
+_NOT_CHECKPOINTED = ["diffusers AutoencoderKLWan"]  # its blocks fill a cache, and cannot run twice
 
 
 class _Subject:
@@ -45,6 +46,7 @@ class _Subject:
     def step(self, route: Route) -> Step:
         """After its first run."""
         torch.compiler.reset()
+        torch.manual_seed(0)  # a detector's sizes, and so its least budget, depend on its draws
         model = copied_model(self.model)
         step = Step(self._task, model, route.prepare(model, lambda: False))
         step.once()
@@ -65,7 +67,9 @@ def _within(budget: object, name: str = "") -> Route:
 
 def rows_of(name: str, rounds: int) -> Rows:
     subject = _Subject(name)
-    matched = _within(subject.peak(CHECKPOINTED), "a budget of checkpointing's peak")
+    # A budget of 0 is refused, so both cells then show a failure.
+    peak = 0 if name in _NOT_CHECKPOINTED else subject.peak(CHECKPOINTED)
+    matched = _within(peak, "a budget of checkpointing's peak")
     routes = [SAVING, CHECKPOINTED, matched, _within("least")]
     return measure(subject.model, subject.x, routes, rounds)
 

@@ -10,8 +10,9 @@ namespace {
 // What each thread reads of a call.
 template <class F>
 struct Call {
-  explicit Call(const PixelNorm& norm)
-      : formula(norm),
+  Call(const PixelNorm& norm, const Context& context)
+      : prefetches(context.memory_access().prefetches),
+        formula(norm),
         activation(norm.activation),
         negative_slope(static_cast<F>(norm.negative_slope)),
         parameters(2, round_up(norm.extent.channels, kLanes<F>)) {
@@ -22,6 +23,7 @@ struct Call {
     }
   }
 
+  const bool prefetches;
   const PixelFormula<F> formula;
   const Activation activation;
   const F negative_slope;
@@ -50,6 +52,8 @@ class Worker {
   template <class X>
   void read(const X* x, int64_t index) {
     tile_ = walk_.tile(index);
+    const int64_t to_next = call_.prefetches ? walk_.tile(index + 1).first - tile_.first : 0;
+    next_x_ = {reinterpret_cast<uintptr_t>(x) + to_next * sizeof(X), sizeof(X)};
     std::fill_n(pixels_[kUnit], tile_.pixels, F{1});
     const auto start_at_first_channel = [&] {
       for (int64_t p = 0; call_.formula.centers && p < tile_.pixels; ++p) {
@@ -68,7 +72,8 @@ class Worker {
   template <class T>
   void write_output(const Destination<T>& y) const {
     const Reader read = reader();
-    sweep<0, 0>({}, [read, y](auto spot, V*, V*) {
+    sweep<0, 0>({}, [read, y, next = next_x_](auto spot, V*, V*) {
+      next.fetch(spot.at);
       const V z = read.before_activation(spot, read.normalized(spot));
       y.store(Formulas::value(read.activation, z, splat(read.negative_slope)), place_of(spot));
     });
@@ -79,21 +84,22 @@ class Worker {
   void sum_gradients(const T* dy, double* scale_terms, double* offset_terms) const {
     const Reader read = reader();
     const SweepSums<F> sums{{pixels_[kSum], pixels_[kSquares]}, {scale_terms, offset_terms}};
-    sweep<2, 2>(sums,
-                [read, dy, gradients = gradients_.data()](auto spot, V* of_pixel, V* of_channel) {
-                  V n = read.normalized(spot), dz = load(dy, place_of(spot));
-                  dz = Formulas::gradient(read.activation, dz, read.before_activation(spot, n),
-                                          splat(read.negative_slope));
-                  n = keep(n, spot.lanes);
-                  dz = keep(dz, spot.lanes);
-                  V g = dz * spot.of_channel(read.scale);
-                  store(read.values + spot.slot, n);
-                  store(gradients + spot.slot, g);
-                  of_pixel[0] = of_pixel[0] + g;
-                  of_pixel[1] = fma(g, n, of_pixel[1]);
-                  of_channel[0] = fma(dz, n, of_channel[0]);
-                  of_channel[1] = of_channel[1] + dz;
-                });
+    sweep<2, 2>(sums, [read, dy, gradients = gradients_.data(), next = next_x_](
+                          auto spot, V* of_pixel, V* of_channel) {
+      next.fetch(spot.at);
+      V n = read.normalized(spot), dz = load(dy, place_of(spot));
+      dz = Formulas::gradient(read.activation, dz, read.before_activation(spot, n),
+                              splat(read.negative_slope));
+      n = keep(n, spot.lanes);
+      dz = keep(dz, spot.lanes);
+      V g = dz * spot.of_channel(read.scale);
+      store(read.values + spot.slot, n);
+      store(gradients + spot.slot, g);
+      of_pixel[0] = of_pixel[0] + g;
+      of_pixel[1] = fma(g, n, of_pixel[1]);
+      of_channel[0] = fma(dz, n, of_channel[0]);
+      of_channel[1] = of_channel[1] + dz;
+    });
   }
 
   template <class X>
@@ -113,6 +119,15 @@ class Worker {
   }
 
  private:
+  // The pass with the activation is bound by arithmetic, so it also fetches the next tile's x.
+  struct NextTile {
+    uintptr_t address, element_bytes;
+
+    LRN_BN_INLINE void fetch(int64_t at) const {
+      prefetch(reinterpret_cast<const F*>(address + at * element_bytes), 0);
+    }
+  };
+
   struct Reader {
     F* values;
     const F *shift, *gain, *bias, *scale, *offset;
@@ -203,6 +218,7 @@ class Worker {
   const Buffer<F> values_, gradients_, scratch_;
   const ChannelTable<F> pixels_;
   PixelTile tile_{};
+  NextTile next_x_{};
 };
 
 // Calls body(X{}, T{}, walk).
@@ -218,7 +234,7 @@ void with_walk(const PixelNorm& norm, const Context& context, Body body) {
 
 template <class X, class T, class F, template <class> class Walk>
 void forward(const PixelNormArgs& args, const Walk<F>& walk, const Context& context) {
-  const Call<F> call(args.norm);
+  const Call<F> call(args.norm, context);
   const Destination<T> y(args.y, walk.run(), context);
   const int64_t tiles = walk.tiles();
   parallel_for(context, tiles, args.norm.extent.size() / tiles, [&](int64_t begin, int64_t end) {
@@ -235,7 +251,7 @@ void forward(const PixelNormArgs& args, const Walk<F>& walk, const Context& cont
 template <class X, class T, class F, template <class> class Walk>
 void backward(const PixelNormGradArgs& args, const Walk<F>& walk, Context& context) {
   constexpr int64_t kMostParts = 128, kFewestPixels = 64;
-  const Call<F> call(args.norm);
+  const Call<F> call(args.norm, context);
   const Destination<X> dx(args.dx, walk.run(), context);
   const int64_t size = args.norm.extent.size(), channels = args.norm.extent.channels;
   const int64_t most = size / std::max(kElementsPerThread, kFewestPixels * channels);

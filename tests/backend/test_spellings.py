@@ -195,7 +195,7 @@ def test_a_write_that_autograd_does_not_see_gives_stocks_gradient():
     assert_close(step(model, compiled, x), step(model, model, x))
 
 
-@pytest.mark.parametrize(("tokens", "is_taken"), [(8, False), (2048, True)])
+@pytest.mark.parametrize(("tokens", "is_taken"), [(8, False), (8192, True)])
 def test_a_transformers_layer_norm_is_taken_only_where_it_is_large(tokens, is_taken):
     model = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 2)).double()
     (row,) = check(model, torch.randn(2, tokens, 64).double())

@@ -17,7 +17,7 @@ from .norm.kind import Norm, NormCall, Results, Saved, Wanted
 from .standard import call_op
 
 _MOST_CHANNELS = 4096
-_FEWEST_IN_A_SEQUENCE = 1 << 18
+_FEWEST_IN_A_SEQUENCE = 1 << 20
 
 
 class ChannelNorm(Norm):
