@@ -366,3 +366,21 @@ def test_torchs_wrong_gradient_is_not_held_against_the_routes(in_float64, monkey
     result = tlb.compare(model, (images()[:1].contiguous(memory_format=torch.channels_last),))
     assert "Do not use convert" not in str(result) and "Do not use backend" not in str(result)
     assert result.rows["convert"].error < 1e-4 and result.rows["backend"].error < 1e-4
+
+
+def test_a_value_that_rounds_across_a_kink_is_not_held_against_a_route():
+    class AtTheKink(nn.Module):
+        """Every value is just at the kink, in float32 and in float64, until a weight moves."""
+
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = (nn.Parameter(torch.ones(64)) for _ in range(2))
+            self.norm = nn.BatchNorm1d(64)
+
+        def forward(self, x):
+            bias = 1e-9 * isinstance(self.norm, tlb.nn.BatchNorm1d)  # a route's own rounding
+            return self.norm(x) + 0.01 * torch.relu(self.first - self.second + bias)
+
+    result = tlb.compare(AtTheKink(), (torch.randn(8, 64),), seconds=8, progress=False)
+    assert result.rows["convert"].error > 1e-4
+    assert "Do not use" not in str(result) and "moved by a few roundings" in str(result)

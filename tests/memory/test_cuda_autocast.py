@@ -36,8 +36,9 @@ def test_the_backend_keeps_to_16_bits_before_a_convolution():
     ):
         call(x)
         call(x)
-    kernels = [e for e in profile.events() if e.name == "torch_lrn_bn::fused_group_norm"]
-    assert {event.input_dtypes[0] for event in kernels} == {"c10::BFloat16"}
+    events = profile.profiler.kineto_results.events()
+    kernels = [event for event in events if event.name() == "torch_lrn_bn::fused_group_norm"]
+    assert {event.dtypes()[0] for event in kernels} == {"c10::BFloat16"}
 
 
 def under_no_grad(y):

@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .steps import Results
+
+MOST_ERROR = 10  # times stock's, in a row that is advised
 
 
 def _distance(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
@@ -26,3 +28,12 @@ def _distance(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 def error_of(actual: Results, expected: Results) -> float:
     """The larger of the outputs' and the gradients' relative distance."""
     return max(map(_distance, actual, expected))
+
+
+def nudged(model: nn.Module) -> nn.Module:
+    """Moves its float32 weights by a few roundings, in place."""
+    with torch.no_grad():
+        for weight in model.parameters():
+            if weight.dtype == torch.float32:
+                weight.mul_(1 + 1e-6 * torch.randn_like(weight))
+    return model

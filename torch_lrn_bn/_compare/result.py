@@ -4,12 +4,12 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from .accuracy import MOST_ERROR
 from .routes import CONVERT, STOCK
 from .timing import FEWEST_ROUNDS, speed_and_spread
 
 _LEAST_SPEED = 1.02
 _MOST_PEAK = 0.95
-_MOST_ERROR = 10  # times stock's
 _NEGLIGIBLE_ERROR = 0.02  # that of 16 bits, where errors are against stock
 
 
@@ -111,7 +111,7 @@ class Comparison:
         """Without stock, by the measure of the most accurate route."""
         errors = [each.error for each in self.rows.values() if each.error is not None]
         stocks = self.rows[STOCK].error if self._stock_fits else min(errors, default=0)
-        most = max(_MOST_ERROR * stocks, 1e-5) if stocks else _NEGLIGIBLE_ERROR
+        most = max(MOST_ERROR * stocks, 1e-5) if stocks else _NEGLIGIBLE_ERROR
         return row.error is None or row.error <= most
 
     @property
