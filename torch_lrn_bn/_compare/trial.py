@@ -161,14 +161,14 @@ class Trial:
 
         So a stock step that happened to have none is no measure for the other rows.
         """
-        stocks = self._rows[STOCK].error
-        worst = max(row.error or 0 for row in self._rows.values())
-        if not stocks or worst <= MOST_ERROR * stocks:
+        most = MOST_ERROR * (self._rows[STOCK].error or 0)
+        beyond = [row.error for row in self._rows.values() if row.error and row.error > most]
+        if not (most and beyond):
             return
         model = nudged(copied_model(self._task.model))
         with contextlib.suppress(Exception):
             error = self._error(STOCK, Step(task, model, model), expected)
-            if MOST_ERROR * stocks < error < worst * MOST_ERROR:
+            if any(other / MOST_ERROR <= error <= other * MOST_ERROR for other in beyond):
                 self._rows[STOCK] = replace(self._rows[STOCK], error=error)
                 self._notes[_NUDGED] = []
 
