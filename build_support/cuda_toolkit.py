@@ -151,16 +151,17 @@ def _check_cuda_is_wanted() -> None:
 
 def missing_requirements() -> list[str]:
     """What pip has to fetch for the build."""
-    requirements = []
-    with contextlib.suppress(NoCuda):
+    try:
         _check_cuda_is_wanted()
-        # Any other release would conflict with torch's own. PyPI has no whole nvcc of CUDA 12.
-        release = "13.0" if str(torch.version.cuda).startswith("12") else torch.version.cuda
-        requirements = [f"{name}=={release}.*" for name in NVCC_PACKAGES]
-        requirements.append("nvidia-cuda-cccl")  # only headers, of which torch takes the newest
+    except NoCuda:
+        return []
+    with contextlib.suppress(NoCuda):
         find_toolkit()
         return []
-    return requirements
+    # Any other release would conflict with torch's own. PyPI has no whole nvcc of CUDA 12.
+    release = "13.0" if str(torch.version.cuda).startswith("12") else torch.version.cuda
+    headers = "nvidia-cuda-cccl"  # of which torch takes the newest
+    return [*(f"{name}=={release}.*" for name in NVCC_PACKAGES), headers]
 
 
 def choose_build() -> tuple[Toolkit, str]:

@@ -22,7 +22,7 @@ from .._ops.norm.model_tail import keeps_its_output, kept_beyond_stock, tail_of,
 from .._ops.norm.running_stats import Tracking
 from .._ops.norm.steps import IDENTITY, PRELU, slopes_of
 from .._ops.norm.tail import ALWAYS, IF_THAT_FREES_MEMORY
-from ..nn._layouts import has_torchs_layout, plainly_contiguous
+from ..nn._layouts import has_torchs_layout, laid_out_in_order, plainly_contiguous
 from .accesses import Accesses
 from .algebra import REDUCTIONS
 from .effects import EFFECT, Effect, effect_of
@@ -96,7 +96,7 @@ class Fuser:
     def _input_like(self, x: object, result: Tensor, example: Tensor) -> Any:
         """`x` with the dtype and layout of `result`, which the kernels hand on."""
         if not have_one_layout(example, result):
-            x = self._add_node(_laid_out, x, result.dim_order())
+            x = self._add_node(laid_out_in_order, x, result.dim_order())
         if fits_both_layouts(example):
             x = self._add_node(plainly_contiguous, x)
         return x if example.dtype == result.dtype else self._add_node(_cast, x, result.dtype)
@@ -233,9 +233,11 @@ class Fuser:
             if derived is not None:
                 call = call._replace(**{name: self._add_node(derived.function, *derived.arguments)})
         if is_spelled:
-            is_laid_out = have_one_layout(value_of(norm.call.x), value_of(node))
-            order = () if is_laid_out else value_of(node).dim_order()
-            return call._replace(x=self._add_node(_laid_out, call.x, order)) if order else call
+            if have_one_layout(value_of(norm.call.x), value_of(node)):
+                return call
+            return call._replace(
+                x=self._add_node(laid_out_in_order, call.x, value_of(node).dim_order())
+            )
         if norm.parts and not norm.kind:  # frozen arithmetic, whose vectors still have x's rank
             x = self._input_like(call.x, value_of(node), value_of(norm.call.x))
             scale, offset = (self._add_node(torch.flatten, v) for v in (call.scale, call.offset))
@@ -329,10 +331,6 @@ def _copy_unless_kept(tensor: Tensor, *operands: Tensor) -> Tensor:
 
 def _torchs_lrn(x: Tensor, size: int, alpha: float, beta: float, k: float) -> Tensor:
     return call_lrn(x, *options_of_torchs(size, alpha, beta, k))
-
-
-def _laid_out(x: Tensor, axes: tuple[int, ...]) -> Tensor:
-    return x.permute(axes).contiguous().permute([axes.index(axis) for axis in range(len(axes))])
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -18,7 +18,7 @@ from .._ops.norm.kind import NormCall
 from .._ops.norm.tail import NO_TAIL
 from .found import ALREADY_OURS, Found, FoundLrn, FoundNorm, missing_kernel
 from .spellings import find_spellings
-from .values import are_equal, forget_reshaped_examples, is_finite, tensor_of, value_of
+from .values import are_equal, forget_reshaped_examples, is_finite, lies_along, tensor_of, value_of
 
 _OWN_OPS = [getattr(ops, kind.ops[0]).default for kind in KINDS]
 _OWN_OPS += [kind.op for kind in OVER_CHANNELS]
@@ -110,16 +110,10 @@ def counting_before(node: fx.Node) -> fx.Node | None:
 
 
 def _is_fixed_vector(node: object, result: Tensor) -> bool:
-    """Whether it broadcasts along every axis of `result` but the channels."""
-    vector, rank = tensor_of(node), result.dim()
-    if vector is None or vector.requires_grad or vector.dim() not in (rank - 1, rank):
+    vector = tensor_of(node)
+    if vector is None or vector.requires_grad:
         return False
-    shape = (1, result.shape[1]) + (1,) * (rank - 2)
-    return (
-        are_equal(vector.shape, shape[-vector.dim() :])
-        and vector.device == result.device
-        and vector.dtype == result.dtype
-    )
+    return lies_along(vector, result, 1) and vector.dtype == result.dtype
 
 
 def _frozen(add: fx.Node) -> FoundNorm | None:

@@ -23,7 +23,7 @@ from .._ops.norm.tail import NO_TAIL
 from .algebra import CASTS, REDUCTIONS, Expressions, Operand, Product, Unknown, require
 from .forms import Form, difference_from_a_norm, form_of
 from .found import Derived, FoundNorm, missing_kernel
-from .values import are_equal, fits_both_layouts, is_finite, tensor_of, value_of
+from .values import fits_both_layouts, is_finite, lies_along, tensor_of, value_of
 
 _MOST_CALLS = 20  # after a reduction
 _TORCHS_OWN = names("layer_norm rms_norm")
@@ -164,12 +164,9 @@ class _Search:
         return Derived(_flattened, (vectors[0], dtype, *numbers))
 
     def _is_along(self, vector: Tensor | None, axis: int) -> bool:
-        x = self.example
-        if vector is None or vector.device != x.device or not vector.is_floating_point():
+        if vector is None or not vector.is_floating_point():
             return False
-        shape = [x.shape[axis] if other == axis else 1 for other in range(x.dim())]
-        spans = x.dim() - axis <= vector.dim() <= x.dim()
-        return spans and are_equal(vector.shape, shape[-vector.dim() :])
+        return lies_along(vector, self.example, axis)
 
 
 def _flattened(vector: Tensor, dtype: torch.dtype, *numbers: float) -> Tensor:

@@ -58,6 +58,13 @@ def are_equal(first: Sequence[int], second: Sequence[int]) -> bool:
     )
 
 
+def lies_along(vector: Tensor, x: Tensor, axis: int) -> bool:
+    """Whether it is on x's device, and broadcasts along every axis of x but that one."""
+    shape = [x.shape[axis] if other == axis else 1 for other in range(x.dim())]
+    spans = x.dim() - axis <= vector.dim() <= x.dim()
+    return spans and vector.device == x.device and are_equal(vector.shape, shape[-vector.dim() :])
+
+
 def have_one_layout(first: Tensor, second: Tensor) -> bool:
     axes = [axis for axis, size in enumerate(first.shape) if not guard_or_false(size <= 1)]
     return are_equal(*([tensor.stride(axis) for axis in axes] for tensor in (first, second)))

@@ -24,6 +24,7 @@ from .._ops.channel_norms import (
 from .._ops.norm.kind import Norm, NormCall
 from .._ops.norm.tail import NO_TAIL
 from ._group_norm import is_plain_vector, takes_input
+from ._layouts import laid_out_in_order
 
 
 class Arithmetic(NamedTuple):
@@ -69,7 +70,7 @@ def _diffusers_rms(layer: Any) -> Arithmetic | None:
     return Arithmetic(RmsNorm(layer.eps, -1), layer.weight, offset, None)
 
 
-_DROP_ACT = ("drop", "act")
+DROP_ACT = ("drop", "act")  # the children of timm's norms that have an activation
 _LAYER_2D = ChannelHandler(LayerNorm, lambda layer: _layer_norm(layer, 1))
 _LAYER_LAST = ChannelHandler(LayerNorm, lambda layer: _layer_norm(layer, -1))
 _RMS_2D = ChannelHandler(RmsNorm, lambda m: Arithmetic(RmsNorm(m.eps, 1), m.weight, None))
@@ -88,8 +89,8 @@ CHANNEL_HANDLERS = {
     "timm.layers.norm.LayerNorm": _LAYER_LAST,
     "timm.layers.norm.LayerNorm2d": _LAYER_2D,
     "timm.layers.norm.RmsNorm2d": _RMS_2D,
-    "timm.layers.norm_act.LayerNormAct2d": _LAYER_2D._replace(then=_DROP_ACT),
-    "timm.layers.norm_act.RmsNormAct2d": _RMS_2D._replace(then=_DROP_ACT),
+    "timm.layers.norm_act.LayerNormAct2d": _LAYER_2D._replace(then=DROP_ACT),
+    "timm.layers.norm_act.RmsNormAct2d": _RMS_2D._replace(then=DROP_ACT),
     "timm.layers.grn.GlobalResponseNorm": ChannelHandler(ResponseNorm, _timms_response),
     "transformers.models.convnextv2.modeling_convnextv2.ConvNextV2GRN": ChannelHandler(
         ResponseNorm, lambda m: Arithmetic(ResponseNorm(1e-6, -1), m.weight, m.bias)
@@ -188,8 +189,8 @@ def call_of(layer: Any, handler: ChannelHandler, x: Tensor) -> NormCall | None:
     dtype, order, keeps_input = _behaviour(layer, x, found)
     if dtype not in (x.dtype, statistics_dtype(x)):
         return None
-    if not (in_order := x.permute(order)).is_contiguous():
-        x = in_order.contiguous().permute([order.index(axis) for axis in range(x.dim())])
+    if not x.permute(order).is_contiguous():
+        x = laid_out_in_order(x, order)
     elif not keeps_input and torch.is_grad_enabled():  # the model may go on to overwrite it
         x = x.clone()
     norm = found.norm._replace(widens=dtype != x.dtype)

@@ -21,7 +21,7 @@ from .._ops.norm.steps import Step, step_of_module
 from .._ops.norm.tail import NO_TAIL
 from ._batch_norm import DropInBatchNorm
 from ._batch_norm_base import is_leaving_training
-from ._channel_handlers import CHANNEL_HANDLERS, ChannelHandler, call_of
+from ._channel_handlers import CHANNEL_HANDLERS, DROP_ACT, ChannelHandler, call_of
 from ._fx import record_as_leaf, refuse_scripting
 from ._group_norm import GroupNorm
 from ._layouts import laid_out_as_by_torch, plainly_contiguous
@@ -47,7 +47,6 @@ class Handler:
     eps: float | None = None
 
 
-_DROP_ACT = ("drop", "act")
 _DETR_FAMILY = {
     "conditional_detr": "ConditionalDetr",
     "d_fine": "DFine",
@@ -60,11 +59,11 @@ _DETR_FAMILY = {
     "table_transformer": "TableTransformer",
 }
 _HANDLERS = {
-    "timm.layers.norm_act.BatchNormAct2d": Handler(_DROP_ACT),
-    "timm.layers.norm_act.SyncBatchNormAct": Handler(_DROP_ACT),
-    "timm.layers.norm_act.FrozenBatchNormAct2d": Handler(_DROP_ACT, frozen=True),
-    "timm.layers.norm_act.GroupNormAct": Handler(_DROP_ACT),
-    "timm.layers.norm_act.GroupNorm1Act": Handler(_DROP_ACT),
+    "timm.layers.norm_act.BatchNormAct2d": Handler(DROP_ACT),
+    "timm.layers.norm_act.SyncBatchNormAct": Handler(DROP_ACT),
+    "timm.layers.norm_act.FrozenBatchNormAct2d": Handler(DROP_ACT, frozen=True),
+    "timm.layers.norm_act.GroupNormAct": Handler(DROP_ACT),
+    "timm.layers.norm_act.GroupNorm1Act": Handler(DROP_ACT),
     "timm.layers.norm.GroupNorm": Handler(),
     "timm.layers.norm.GroupNorm1": Handler(),
     "torchvision.ops.misc.FrozenBatchNorm2d": Handler(frozen=True),

@@ -46,6 +46,11 @@ def plainly_contiguous(x: Tensor) -> Tensor:
     return x.flatten().view(x.shape) if is_ambiguous else x
 
 
+def laid_out_in_order(x: Tensor, axes: tuple[int, ...] | list[int]) -> Tensor:
+    """Dense, with its axes in that order in memory."""
+    return x.permute(axes).contiguous().permute([axes.index(axis) for axis in range(len(axes))])
+
+
 def suggests_channels_last(x: Tensor) -> bool:
     """torch's own reading of the strides, which also decides for axes of size 1."""
     if x.dim() not in (4, 5) or (least := x.stride(1)) == 0:
