@@ -204,11 +204,29 @@ struct GroupNormGradArgs {
   double* slope_terms;  // may be null
 };
 
-// GRN is a group norm of one group, with other arithmetic. It has no mean, and in the variance's
-// place each channel's L2 norm. Backward takes those again.
+// GRN. A group is all of a sample's channels.
+struct ResponseNorm {
+  Groups groups;
+  DType dtype;
+  bool widens;
+  double epsilon;
+  ChannelVector scale;   // absent: 1
+  ChannelVector offset;  // absent: 0
+  const void* x;
+};
+
+struct ResponseNormArgs {
+  ResponseNorm norm;
+  void* y;
+};
+
+// The terms are outputs, one for each of the tensor's channels.
 struct ResponseNormGradArgs {
-  GroupNormArgs statistics;  // without y
-  GroupNormGradArgs gradients;
+  ResponseNorm norm;
+  const void* dy;
+  void* dx;
+  double* scale_terms;
+  double* offset_terms;
 };
 
 // What a pixel's channels are divided by.

@@ -55,7 +55,7 @@ struct Kernels {
   void (*checksum)(const ChecksumArgs&, Context&);
   void (*pixel_norm)(const PixelNormArgs&, Context&);
   void (*pixel_norm_grad)(const PixelNormGradArgs&, Context&);
-  void (*response_norm)(const GroupNormArgs&, Context&);
+  void (*response_norm)(const ResponseNormArgs&, Context&);
   void (*response_norm_grad)(const ResponseNormGradArgs&, Context&);
 };
 
@@ -79,7 +79,7 @@ void parameter_grads(const ParameterGradsArgs& args, Context& context);
 void checksum(const ChecksumArgs& args, Context& context);
 void pixel_norm(const PixelNormArgs& args, Context& context);
 void pixel_norm_grad(const PixelNormGradArgs& args, Context& context);
-void response_norm(const GroupNormArgs& args, Context& context);
+void response_norm(const ResponseNormArgs& args, Context& context);
 void response_norm_grad(const ResponseNormGradArgs& args, Context& context);
 
 }  // namespace entries

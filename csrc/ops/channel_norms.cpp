@@ -127,20 +127,16 @@ Gradients fused_rms_norm_grad(const Tensor& dy, const Tensor& x, const OptionalT
   return pixel_gradients(dy, a, pixel_norm_of(a, rms(clamps), activation, negative_slope));
 }
 
-// Of an x that is not empty. It has no y yet.
-GroupNormArgs response_statistics(const Operands& a, Call& call) {
+// Of an x that is not empty.
+ResponseNorm response_norm_of(const Operands& a, Call& call) {
   call.put_samples_apart();
-  GroupNormArgs args{};
-  args.norm.groups = {a.x.size(0), call.sample_extent(a.checks.channel_dim()), a.checks.channels()};
-  args.norm.dtype = a.checks.dtype();
-  args.norm.widens = a.widens;
-  args.norm.epsilon = a.epsilon;
-  args.norm.scale = {a.scale_values, 0, 1};
-  args.norm.offset = {a.offset_values, 0, 1};
-  args.tensors.x = call.main_data();
-  args.variance =
-      static_cast<double*>(call.scratch(args.norm.groups.all_channels() * sizeof(double)));
-  return args;
+  return {{a.x.size(0), call.sample_extent(a.checks.channel_dim()), a.checks.channels()},
+          a.checks.dtype(),
+          a.widens,
+          a.epsilon,
+          a.scale_values,
+          a.offset_values,
+          call.main_data()};
 }
 
 Tensor global_response_norm(const Tensor& x, const OptionalTensor& scale,
@@ -150,10 +146,9 @@ Tensor global_response_norm(const Tensor& x, const OptionalTensor& scale,
   a.checks.groups(1);
   Call call(x, a.checks.dtype());
   if (x.numel() == 0) return call.output(a.checks.output_dtype());
-  GroupNormArgs args = response_statistics(a, call);
+  const ResponseNorm norm = response_norm_of(a, call);
   const Tensor y = call.output(a.checks.output_dtype());
-  args.tensors.y = y.mutable_data_ptr();
-  backend::kernels().response_norm(args, call);
+  backend::kernels().response_norm({norm, y.mutable_data_ptr()}, call);
   return call.as_given(y);
 }
 
@@ -169,15 +164,12 @@ Gradients global_response_norm_grad(const Tensor& dy, const Tensor& x, const Opt
     grads.add_up(nullptr, 0, call);
     return {call.output(), grads.scale, grads.offset};
   }
-  const GroupNormArgs statistics = response_statistics(a, call);
-  const int64_t count = statistics.norm.groups.all_channels();
+  const ResponseNorm norm = response_norm_of(a, call);
+  const int64_t count = norm.groups.all_channels();
   double* const terms = static_cast<double*>(call.scratch(2 * count * sizeof(double)));
   const Tensor dx = call.output();
-  const GradTensors tensors{Activation::kNone, call.input(dy), call.main_data(),     nullptr,
-                            nullptr,           nullptr,        dx.mutable_data_ptr()};
-  GroupNormGradArgs gradients{statistics.norm, tensors, terms, terms + count, nullptr};
-  gradients.norm.variance.values.data = statistics.variance;
-  backend::kernels().response_norm_grad({statistics, gradients}, call);
+  backend::kernels().response_norm_grad(
+      {norm, call.input(dy), dx.mutable_data_ptr(), terms, terms + count}, call);
   grads.add_up(terms, count, call);
   return {call.as_given(dx), grads.scale, grads.offset};
 }

@@ -143,6 +143,32 @@ def test_the_ends_of_the_range(kind, layout, dtype, device):
         assert_matches(getattr(ops, OPS[kind])(x * factor, None, None, 0.0, 1), expected)
 
 
+def _pairs(x):
+    """Each channel adds up to exactly 0, with 0 as its median."""
+    return x[..., :1] * torch.tensor([1, 0, 0, 0, -1] * 8).to(x)
+
+
+@each_layout
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("pattern", [torch.clone, torch.abs, _pairs])
+@pytest.mark.parametrize("powers", [(123,), (-130,), (-70,), (62,), (123, 0, -130, 70, -60)])
+def test_grn_at_the_ends_of_the_range(layout, dtype, pattern, powers, device):
+    """Each channel takes one of the powers of two. A tiny one still passes on a whole gradient."""
+    factors = 2.0 ** torch.tensor(powers * 40, dtype=torch.float64)[:40, None]
+    x = pattern(torch.randint(-15, 16, (2, 40, 40)).double()) * factors
+    x[:, 7] = 0
+    x, dy = LAYOUTS[layout](x.to(device, dtype)), randn(x.shape, dtype, device, std=0.01)
+    scale = randn(40, torch.float32, device, std=0.01)
+    y, dx, dscale, _ = step("response", x, dy, scale, None, 0.0, 1)
+
+    x, scale = (t.cpu().double().requires_grad_() for t in (x, scale))
+    expected = reference.response_norm(x, scale, None, 0, 1)
+    grads = torch.autograd.grad(expected, (x, scale), dy.cpu().double())
+    assert_matches(y, expected.detach(), x.detach().abs() + torch.finfo(dtype).tiny)
+    assert_matches(dx, grads[0], 0.01)
+    assert_matches(dscale, grads[1], x.detach().abs().amax((0, 2)) + torch.finfo(dtype).tiny)
+
+
 @each_layout
 def test_a_constant_pixel_gives_exactly_the_offset(layout, device):
     x = LAYOUTS[layout](randn((2, 1, 9), torch.float32, device, std=1e20).expand(2, 777, 9))
