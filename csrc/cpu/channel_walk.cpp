@@ -76,6 +76,8 @@ void walk_planes(const Tiling& tiling, const Tile& tile, const ChannelTable<F>& 
   Block<F>& block = sweeper.block;
   block.pitch = extent.channels * extent.inner;
   block.lookahead = lookahead(tiling.prefetch_distance(), planes * length, block.pitch);
+  // One row is one stream, which needs the lines in flight of four. The next tile follows on.
+  if (extent.outer == 1) block.lookahead = {0, 0, 4 * tiling.prefetch_distance()};
   block.coefficient_pitch = table.pitch();
 
   // Takes part of each of some planes.

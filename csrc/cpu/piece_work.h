@@ -33,10 +33,13 @@ struct PieceWork {
   template <class Phase>
   void write_result(T* data, Phase phase) const {
     const Destination<T> result(data, tiling.run(), context);
-    share.for_tiles_backwards([&](const Tile& tile) {
+    const auto write = [&](const Tile& tile) {
       phase(TileWork<T>{tiling, tile, table, result});
       if (threads != nullptr) result.finish();
-    });
+    };
+    // A lone thread's planes are one stream, which turning back at each tile would break.
+    const bool is_one_stream = threads == nullptr && piece.extent.outer == 1;
+    is_one_stream ? share.for_tiles(write) : share.for_tiles_backwards(write);
   }
 
   const Piece& piece;
