@@ -187,7 +187,7 @@ def _channel_norm_rows(
     work: str, ours: Callable[[int], nn.Module], shapes: Sequence[workloads.Shape], peers: Peers
 ) -> Rows:
     for case in cases(shapes, torch.float32):
-        stock = partial(workloads.StockChannelNorm, case, work)
+        stock = partial(workloads.StockChannelNorm, case.channels, case.dtype, work)
         layers = {OURS: ours(case.channels), STOCK: stock()}
         if peers.compile:
             layers[COMPILED] = workloads.compiled(stock())

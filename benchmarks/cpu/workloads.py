@@ -225,10 +225,10 @@ def our_group_norm(case: Case, activation: str) -> nn.Module:
 class StockChannelNorm(nn.Module):
     """Layer norm + GELU as torchvision writes it, RMS norm + SiLU as timm does, or timm's GRN."""
 
-    def __init__(self, case: Case, work: str) -> None:
+    def __init__(self, channels: int, dtype: torch.dtype, work: str) -> None:
         super().__init__()
         self.work = work
-        self.weight = nn.Parameter(torch.ones(case.channels, dtype=case.dtype))
+        self.weight = nn.Parameter(torch.ones(channels, dtype=dtype))
         self.bias = None if work == "rms" else nn.Parameter(torch.zeros_like(self.weight))
 
     def forward(self, x: Tensor) -> Tensor:

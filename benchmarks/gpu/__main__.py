@@ -45,6 +45,7 @@ def suites(names: Sequence[str]) -> dict[str, Suite]:
             "Instance norm + leaky ReLU", partial(groups, activation="leaky_relu")
         ),
         "in-prelu": Suite("Instance norm + PReLU", partial(groups, activation="prelu")),
+        "over-channels": Suite("Layer norm + GELU, RMS norm + SiLU, GRN", layers.channel_norm_rows),
         "models-inductor": Suite(
             "A training step with Inductor",
             partial(steps, routes=models.INDUCTOR_ROUTES),

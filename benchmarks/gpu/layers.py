@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import torch_lrn_bn
 
+from ..cpu.workloads import StockChannelNorm
 from .bench import Bench, Inputs, Row, Setting, Work
 
 ALEXNET_SAMPLES = [(96, 55, 55), (256, 27, 27)]
@@ -18,6 +19,7 @@ EFFICIENTNET_SAMPLES = [(96, 112, 112), (144, 56, 56), (240, 28, 28), (1152, 7, 
 # At a sixteenth of the batch: Stable Diffusion's UNet and autoencoder; nnU-Net in two dimensions.
 DIFFUSION_SAMPLES = [(320, 64, 64), (640, 32, 32), (1280, 16, 16), (128, 256, 256)]
 SEGMENTATION_SAMPLES = [(32, 512, 512), (128, 128, 128), (512, 32, 32)]
+CONVNEXT_SAMPLES = [(96, 56, 56), (384, 14, 14), (768, 7, 7)]
 
 Rows = Iterator[tuple[str, Row]]
 
@@ -113,6 +115,22 @@ def group_norm_rows(bench: Bench, setting: Setting, activation: str) -> Rows:
         row = _compare(bench, ours, stock.to(setting.dtype), inputs, compiles)
         row["of copy"] = bench.share_of_copy(3 + 5, inputs, row["ms"] / 1000)
         yield str(tuple(inputs[0][0].shape)), row
+
+
+def channel_norm_rows(bench: Bench, setting: Setting) -> Rows:
+    compiles = setting.dtype == torch.bfloat16 and setting.layout == "channels_last"
+    for sample in _samples(bench, CONVNEXT_SAMPLES):
+        inputs = bench.inputs(2, sample, setting)
+        channels = inputs[0][0].size(1)
+        for work, ours, passes in (
+            ("ln", torch_lrn_bn.nn.FusedLayerNorm(channels, activation="gelu"), 2 + 3),
+            ("rms", torch_lrn_bn.nn.FusedRMSNorm(channels, activation="silu"), 2 + 3),
+            ("grn", torch_lrn_bn.nn.GlobalResponseNorm(channels), 3 + 5),
+        ):
+            stock = StockChannelNorm(channels, setting.dtype, work)
+            row = _compare(bench, ours, stock, inputs, compiles)
+            row["of copy"] = bench.share_of_copy(passes, inputs, row["ms"] / 1000)
+            yield f"{work} {sample}", row
 
 
 def _our_lrn() -> nn.Module:
