@@ -11,6 +11,10 @@ from .steps import Results
 MOST_ERROR = 10  # times stock's, in a row that is advised
 
 
+def most_error(stocks: float) -> float:
+    return max(MOST_ERROR * stocks, 1e-5)
+
+
 def _distance(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     if [t.shape for t in actual] != [t.shape for t in expected]:
         return math.inf

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .accuracy import MOST_ERROR
+from .accuracy import most_error
 from .routes import CONVERT, STOCK
 from .timing import FEWEST_ROUNDS, speed_and_spread
 
@@ -22,8 +22,7 @@ class ComparisonRow:
         spread: A range that holds the true speed 19 times in 20, given 6 rounds or more.
         peak: A step's peak memory as a share of stock's, beyond weights and inputs.
         first_call: Its seconds, converting and compiling included.
-        covered: The share of the elements that went through a batch, group or instance norm or
-            an LRN, that ran on this package's kernels.
+        covered: The share of the elements of all norms that ran on this package's kernels.
         error: The relative distance of outputs or gradients from the model in float64.
         failure: Why the route raised.
         peak_bytes, times: The peak, and a step's seconds in each round.
@@ -111,7 +110,7 @@ class Comparison:
         """Without stock, by the measure of the most accurate route."""
         errors = [each.error for each in self.rows.values() if each.error is not None]
         stocks = self.rows[STOCK].error if self._stock_fits else min(errors, default=0)
-        most = max(MOST_ERROR * stocks, 1e-5) if stocks else _NEGLIGIBLE_ERROR
+        most = most_error(stocks) if stocks else _NEGLIGIBLE_ERROR
         return row.error is None or row.error <= most
 
     @property

@@ -12,7 +12,7 @@ import torch
 
 from .._generators import keeping_generators
 from .._graph.backend_report import unreported
-from .accuracy import MOST_ERROR, error_of, nudged
+from .accuracy import MOST_ERROR, error_of, most_error, nudged
 from .allocator import Heap, without_a_heap_for_tensors
 from .internals import compiling_apart, static_shapes
 from .profiling import CountsComposedNorms, Profile, profile_of
@@ -161,9 +161,10 @@ class Trial:
 
         So a stock step that happened to have none is no measure for the other rows.
         """
-        most = MOST_ERROR * (self._rows[STOCK].error or 0)
-        beyond = [row.error for row in self._rows.values() if row.error and row.error > most]
-        if not (most and beyond):
+        stocks = self._rows[STOCK].error
+        errors = [row.error for row in self._rows.values() if row.error]
+        beyond = [error for error in errors if stocks and error > most_error(stocks)]
+        if not beyond:
             return
         model = nudged(copied_model(self._task.model))
         with contextlib.suppress(Exception):
