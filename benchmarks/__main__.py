@@ -18,7 +18,15 @@ from .cpu.timing import interleave, interleave_finely
 
 HEADLINE = ["lrn", "bn-relu"]
 PHASES = "phases"
-OF_MODELS = ["models", "models-inductor", "models-inference", "memory", "budgets", "curves"]
+OF_MODELS = [
+    "models",
+    "models-inductor",
+    "models-inference",
+    "memory",
+    "budgets",
+    "planning",
+    "curves",
+]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -28,7 +36,7 @@ def parse_arguments() -> argparse.Namespace:
         "suites",
         nargs="*",
         default=[*HEADLINE, PHASES],
-        help=f"any of {', '.join(known)} (the last six need `make bench-models`), or `layers`;"
+        help=f"any of {', '.join(known)} (the last seven need `make bench-models`), or `layers`;"
         f" default: {' '.join(HEADLINE)} {PHASES}",
     )
     parser.add_argument("--rounds", type=int, default=7, help="bursts of each contender")
@@ -83,6 +91,8 @@ def run_on_models(name: str, arguments: argparse.Namespace) -> None:
     names, rounds = arguments.models, arguments.rounds
     if name == "budgets":
         memory.print_budgets(names or memory.MODELS)
+    elif name == "planning":
+        memory.print_planning(names or memory.DRAWN[:1], rounds)
     elif name == "memory":
         table = ((model, memory.rows_of(model, rounds)) for model in names or memory.MODELS)
         models.print_table(memory.TITLE, table)

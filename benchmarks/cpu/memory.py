@@ -1,5 +1,7 @@
 """The ways to train in less memory: save_memory, a budget, checkpoints, and Inductor's budget."""
 
+import statistics
+import time
 from collections.abc import Sequence
 
 import torch
@@ -52,6 +54,11 @@ class _Subject:
         step.once()
         return step
 
+    def first_call(self, route: Route) -> float:
+        started = time.perf_counter()
+        self.step(route)
+        return time.perf_counter() - started
+
     def peak(self, route: Route) -> int:
         return profile_of(self.step(route)).peak
 
@@ -97,3 +104,20 @@ def print_budgets(names: Sequence[str]) -> None:
             is_same &= error_of(step.results(), expected) == 0
             cells.append(f"{profile_of(step).peak / budget:.3f}" + "*" * (budget < saving))
         print_row(name, f"{least / stock:.3f}", *cells, "yes" if is_same else "no")
+
+
+def print_planning(names: Sequence[str], rounds: int) -> None:
+    print("\n### Seconds that planning adds to the backend's first call (their range)\n")
+    planned = [SAVING, _within("least"), _within(0.5)]
+    print_row("", *(route.name for route in planned))
+    print_row("---", *["---:"] * len(planned))
+    for name in names:
+        subject = _Subject(name)
+        subject.step(SAVING)  # the first compilation of a process also imports
+        turns = [
+            [subject.first_call(route) for route in (BACKEND, *planned)] for _ in range(rounds)
+        ]
+        added = zip(
+            *([seconds - plain for seconds in others] for plain, *others in turns), strict=True
+        )
+        print_row(name, *(f"{statistics.median(a):.1f} ({min(a):.1f}-{max(a):.1f})" for a in added))

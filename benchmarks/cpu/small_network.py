@@ -83,3 +83,32 @@ def waiting_steps(elements: int, activation: type[nn.Module], training: bool) ->
         return _step(torch_lrn_bn.convert(model, min_elements=min_elements), x)
 
     return {OURS: step(0), "never waiting": step(elements + 1)}
+
+
+# The input's shape, and the kernel's size and groups.
+CHAINS = {
+    "3x3 on 8x16x64x64": ((8, 16, 64, 64), 3, 1),
+    "3x3 on 8x64x32x32": ((8, 64, 32, 32), 3, 1),
+    "1x1 on 8x64x32x32": ((8, 64, 32, 32), 1, 1),
+    "depthwise 3x3 on 8x64x32x32": ((8, 64, 32, 32), 3, 64),
+    "3x3 on 1x256x14x14": ((1, 256, 14, 14), 3, 1),
+}
+
+
+def chain_steps(name: str, length: int) -> dict[str, Step]:
+    """This package's contender is made to run in channels last."""
+    shape, kernel, groups = CHAINS[name]
+    x, width = torch.randn(shape, requires_grad=True), shape[1]
+
+    def step(channels_last: bool) -> Step:
+        model = nn.Sequential()
+        for _ in range(length):
+            model.append(nn.Conv2d(width, width, kernel, 1, kernel // 2, groups=groups, bias=False))
+            model.extend([nn.BatchNorm2d(width), nn.ReLU()])
+        options = {"channels_last": channels_last}
+        fast = torch.compile(model, backend="torch_lrn_bn", options=options, dynamic=False)  # type: ignore[arg-type]
+        leaves, gradient = [x, *model.parameters()], torch.randn(shape)
+        return lambda: torch.autograd.grad(fast(x), leaves, gradient)
+
+    torch.compiler.reset()
+    return {OURS: step(True), "contiguous": step(False)}

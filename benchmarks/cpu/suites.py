@@ -258,6 +258,12 @@ def waiting(_: Peers) -> Rows:
         yield label, _timers(small_network.waiting_steps(1 << power, activation, training))
 
 
+def chains(_: Peers) -> Rows:
+    """What the backend gains by channels last, in chains of convolution, batch norm and ReLU"""
+    for name, length in product(small_network.CHAINS, (1, 2, 4, 8)):
+        yield f"{name}, {length}", _timers(small_network.chain_steps(name, length))
+
+
 def _under(setting: Callable[[], None], restore: Callable[[], None], burst: Timer) -> Timer:
     def run() -> float:
         setting()
@@ -338,6 +344,7 @@ SUITES: dict[str, Callable[[Peers], Rows]] = {
         tiny,
         host,
         waiting,
+        chains,
         settings,
         bn_silu_bfloat16,
         scaling,
