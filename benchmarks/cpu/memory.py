@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from torch_lrn_bn import backend_report
+from torch_lrn_bn._backend.memory.probes import probe
 from torch_lrn_bn._compare.accuracy import error_of
 from torch_lrn_bn._compare.profiling import profile_of
 from torch_lrn_bn._compare.routes import Route, checkpointed, compiled
@@ -55,6 +56,7 @@ class _Subject:
         return step
 
     def first_call(self, route: Route) -> float:
+        probe.cache_clear()
         started = time.perf_counter()
         self.step(route)
         return time.perf_counter() - started

@@ -77,7 +77,8 @@ LRN_BN_HOT_LOOP bool choose_units(const double* squares, F* units, int64_t chann
     unfit += (squares[c] < kLeastSquares) | (squares[c] > kMostSquares);
   }
   for (int64_t c = 0; unfit > 0 && c < channels; ++c) {
-    units[c] = squares[c] < kLeastSquares ? 0x1p100 : squares[c] > kMostSquares ? 0x1p-80 : 1;
+    const F growth = squares[c] < 0x1p-140 ? 0x1p100 : 0x1p50;  // leaves room for dy as a factor
+    units[c] = squares[c] < kLeastSquares ? growth : squares[c] > kMostSquares ? 0x1p-80 : 1;
   }
   return unfit > 0;
 }

@@ -122,14 +122,14 @@ struct Step {
   }
 
   static LRN_BN_DEVICE double root(double squares) {
-    return squares == 0 ? 0 : squares * inverse_root<F>(squares);
+    return squares == 0 || !is_finite(squares) ? squares : squares * inverse_root<F>(squares);
   }
 
   // A power of two keeps h / g within float's range.
   static LRN_BN_DEVICE TableRow<F> row_for_dx(double gain, double h, double length) {
-    const bool is_plain = !kMayBeUnfit || length == 0 || (length > 0x1p-50 && length < 0x1p50);
-    const double lift = is_plain ? 1 : length < 1 ? 0x1p-50 : 0x1p50;
-    const double slope = length == 0 ? 0 : -h * inverse<F>(length);
+    const double slope = length == 0 ? 0 : -h * inverse<F>(length), size = fabs(slope);
+    const bool is_plain = !kMayBeUnfit || size == 0 || (size > 0x1p-100 && size < 0x1p100);
+    const double lift = is_plain ? 1 : size < 1 ? 0x1p50 : 0x1p-50;
     return {{},
             0,
             {0, static_cast<F>(slope * lift)},

@@ -170,6 +170,19 @@ def test_grn_at_the_ends_of_the_range(layout, dtype, pattern, powers, device):
 
 
 @each_layout
+@pytest.mark.parametrize(("of_x", "of_dy"), [(1e-31, 1e-31), (1e-15, 1e25), (1e30, 1e-18)])
+def test_grn_of_gradients_far_from_one(layout, of_x, of_dy, device):
+    x, dy = (LAYOUTS[layout](randn((2, 9, 40), torch.float32, device)) for _ in range(2))
+    check("response", x * of_x, dy * of_dy, None, None, 0.0, 1)
+
+
+def test_an_infinity_in_grn_spoils_only_its_channels_output(device):
+    x = randn((1, 3, 40), torch.float32, device)
+    x[0, 1, 5] = torch.inf
+    assert torch.equal(ops.global_response_norm(x, None, None, 1e-6, 1)[:, ::2], x[:, ::2])
+
+
+@each_layout
 def test_a_constant_pixel_gives_exactly_the_offset(layout, device):
     x = LAYOUTS[layout](randn((2, 1, 9), torch.float32, device, std=1e20).expand(2, 777, 9))
     scale, offset = randn((2, 777), torch.float32, device)
