@@ -21,7 +21,7 @@ def test_a_rehearsal_passes(tmp_path):
     for text in "Rehearsal", "BN + add + ReLU", "resnet50: backend + save_memory":
         assert any(text in line for line in rest)
     log = (tmp_path / "benchmark.log").read_text()
-    assert log.count("geometric mean") == 7 * 2
+    assert log.count("geometric mean") == 8 * 2
     assert log.index("Each kernel") < log.index("first call") < log.index("BN + add + ReLU")
 
 

@@ -121,7 +121,7 @@ def test_main_loops_load_and_store_16_bytes_at_a_time(compiled):
         checked.add(family)
         # The others make one visit a thread.
         code = loops_in(body) if family in (*NORM_KERNELS, "lrn_columns_kernel") else [body]
-        if "ShiftedSumsPass" not in name:
+        if not re.search("(ShiftedSums|Lengths|Products)Pass", name):  # these store nothing
             code = [part for part in code if widths & set(store_widths(part))]
         most_loads = max((sum(w in widths for w in load_widths(p)) for p in code), default=0)
         assert most_loads >= (2 if family in FEWER_LOADS else 4), name
