@@ -102,7 +102,13 @@ def print_budgets(names: Sequence[str]) -> None:
         least, stock, saving = subject.least(), subject.peak(STOCK), subject.peak(SAVING)
         expected, cells, is_same = subject.step(BACKEND).results(), [], True
         for budget in (round(least * (stock / least) ** (n / 4)) for n in range(5)):
-            step = subject.step(_within(budget))
+            try:
+                step = subject.step(_within(budget))
+            except RuntimeError as error:
+                if "out of reach" not in str(error):
+                    raise
+                cells.append("refused")
+                continue
             is_same &= error_of(step.results(), expected) == 0
             cells.append(f"{profile_of(step).peak / budget:.3f}" + "*" * (budget < saving))
         print_row(name, f"{least / stock:.3f}", *cells, "yes" if is_same else "no")

@@ -21,7 +21,7 @@ ROUTES = {
     "backend": partial(torch.compile, backend="torch_lrn_bn", options={"channels_last": True}),
     "convert": convert,
 }
-rows = {}
+rows, reasons = {}, {}
 
 
 class Census(TorchFunctionMode):
@@ -120,7 +120,9 @@ def test_both_routes_match_the_original_in_float64(name):
             torch.compiler.reset()
             tlb.backend_report(clear=True)
             call(x)
-            patterns = [layer.fused for layer in tlb.backend_report().layers if layer.fused]
+            layers = tlb.backend_report().layers
+            patterns = [layer.fused for layer in layers if layer.fused]
+            reasons[name] = {layer.name: layer.reason for layer in layers if not layer.fused}
         direct = sum(pattern in (*reference.NAMES, "prelu") for pattern in patterns)
         row += [direct, len(patterns) - direct]
     rows[name] = row
@@ -140,7 +142,7 @@ def test_nearly_every_norm_before_an_activation_is_fused():
 def test_nearly_every_group_and_instance_norm_before_an_activation_is_fused():
     for name in rows.keys() & WITHOUT_BATCH_NORM.keys():
         _, before_activation, by_backend, _, by_convert, _ = rows[name]
-        assert min(by_backend, by_convert) >= 0.95 * before_activation > 0, name
+        assert min(by_backend, by_convert) >= 0.95 * before_activation > 0, (name, reasons[name])
 
 
 def test_timms_own_tools_and_layers():
