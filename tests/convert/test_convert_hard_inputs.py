@@ -465,7 +465,8 @@ def test_bad_parameters_change_no_state_while_a_layer_would_wait():
 def test_a_fused_forward_leaves_no_cycle():
     model, x = pair(networks.resnet())[1], batch()
     model(x).sum().backward()
-    gc.collect()
+    while gc.collect():  # earlier tests' garbage may take several rounds
+        pass
     model(x).sum().backward()
     assert gc.collect() == 0
 
