@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import torch_lrn_bn as tlb
+from torch_lrn_bn import backend_report
 
 pytestmark = pytest.mark.filterwarnings("ignore:the torch_lrn_bn backend has left")
 C, EPS = 6, 0.05  # large enough to tell where it is added
@@ -195,11 +196,19 @@ def test_a_write_that_autograd_does_not_see_gives_stocks_gradient():
     assert_close(step(model, compiled, x), step(model, model, x))
 
 
-@pytest.mark.parametrize(("tokens", "is_taken"), [(8, False), (8192, True)])
+@pytest.mark.parametrize(("tokens", "is_taken"), [(8, False), (16384, False), (32768, True)])
 def test_a_transformers_layer_norm_is_taken_only_where_it_is_large(tokens, is_taken):
     model = nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 2)).double()
     (row,) = check(model, torch.randn(2, tokens, 64).double())
     assert (row.name, row.converted) == ("0", is_taken)
+
+
+@pytest.mark.parametrize(("tokens", "is_taken"), [(4096, False), (8192, True)])
+def test_in_16_bits_it_is_taken_sooner(tokens, is_taken):
+    model = nn.Sequential(nn.LayerNorm(64), nn.BatchNorm1d(tokens)).bfloat16()
+    backend_report(clear=True)
+    torch.compile(model, backend="torch_lrn_bn")(torch.randn(2, tokens, 64).bfloat16())
+    assert backend_report().layers[0].converted == is_taken
 
 
 class Modulated(nn.Module):

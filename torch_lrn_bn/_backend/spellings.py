@@ -125,7 +125,7 @@ class _Search:
             return "its input is empty, or it overlaps another norm"
         sizes = [size_hint(size) for size in x.shape]
         is_torchs_own = name_of_call(self.reduction) in _TORCHS_OWN
-        return objection_to_taking(form.norm, sizes, x.device, is_torchs_own)
+        return objection_to_taking(form.norm, sizes, x, is_torchs_own)
 
     def _found(self, form: Form, parts: set[fx.Node]) -> FoundNorm:
         axis = form.norm.channel_dim

@@ -17,7 +17,7 @@ from .norm.kind import Norm, NormCall, Results, Saved, Wanted
 from .standard import call_op
 
 _MOST_CHANNELS = 4096
-_FEWEST_IN_A_SEQUENCE = 1 << 20
+_FEWEST_IN_A_SEQUENCE = {2: 1 << 20, 4: 1 << 22, 8: 1 << 22}  # by the bytes of an element
 
 
 class ChannelNorm(Norm):
@@ -95,12 +95,12 @@ class ResponseNorm(ChannelNorm):
 
 
 def objection_to_taking(
-    norm: Norm, shape: Sequence[int], device: torch.device, is_torchs_own: bool
+    norm: Norm, shape: Sequence[int], x: Tensor, is_torchs_own: bool
 ) -> str | None:
     """Why a model's own spelling may be better. docs/contributing/benchmarks.md has the figures."""
     if shape[norm.channel_dim] > _MOST_CHANNELS and not isinstance(norm, ResponseNorm):
         return f"it reduces over more than {_MOST_CHANNELS} values"
-    is_large = device.type == "cpu" and math.prod(shape) >= _FEWEST_IN_A_SEQUENCE
+    is_large = x.is_cpu and math.prod(shape) >= _FEWEST_IN_A_SEQUENCE[x.dtype.itemsize]
     if is_torchs_own and len(shape) <= 3 and not is_large:
         return "torch's own kernel is not known to be slower on such a sequence"
     return None

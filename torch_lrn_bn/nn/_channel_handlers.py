@@ -167,7 +167,7 @@ def _fits(layer: nn.Module, x: Tensor, found: Arithmetic) -> bool:
     is_torchs_own = isinstance(layer, nn.LayerNorm)
     if is_torchs_own and layer.normalized_shape != (channels,):
         return False
-    return objection_to_taking(norm, x.shape, x.device, is_torchs_own) is None
+    return objection_to_taking(norm, x.shape, x, is_torchs_own) is None
 
 
 def _vector(layer: nn.Module, values: Tensor | None, x: Tensor, factor: float = 1) -> Tensor | None:
