@@ -49,7 +49,7 @@ class _Subject:
     def step(self, route: Route) -> Step:
         """After its first run."""
         torch.compiler.reset()
-        torch.manual_seed(0)  # a detector's sizes, and so its least budget, depend on its draws
+        torch.manual_seed(0)  # a detector's sizes depend on its draws
         model = copied_model(self.model)
         step = Step(self._task, model, route.prepare(model, lambda: False))
         step.once()
@@ -122,10 +122,9 @@ def print_planning(names: Sequence[str], rounds: int) -> None:
     for name in names:
         subject = _Subject(name)
         subject.step(SAVING)  # the first compilation of a process also imports
-        turns = [
-            [subject.first_call(route) for route in (BACKEND, *planned)] for _ in range(rounds)
-        ]
-        added = zip(
-            *([seconds - plain for seconds in others] for plain, *others in turns), strict=True
-        )
+        added: list[list[float]] = [[] for _ in planned]
+        for _ in range(rounds):
+            plain = subject.first_call(BACKEND)
+            for seconds, route in zip(added, planned, strict=True):
+                seconds.append(subject.first_call(route) - plain)
         print_row(name, *(f"{statistics.median(a):.1f} ({min(a):.1f}-{max(a):.1f})" for a in added))

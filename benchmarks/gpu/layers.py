@@ -77,9 +77,13 @@ def _samples(bench: Bench, samples: Sequence[Sequence[int]]) -> Sequence[Sequenc
     return samples if bench.on_gpu else samples[:1]
 
 
+def _is_the_usual_format(setting: Setting) -> bool:
+    return setting.dtype == torch.bfloat16 and setting.layout == "channels_last"
+
+
 def batch_norm_rows(bench: Bench, setting: Setting, activation: str, adds: bool) -> Rows:
     passes = 4 + 7 if adds else 3 + 5  # full-size reads and writes, forward + backward
-    compiles = setting.dtype == torch.bfloat16 and setting.layout == "channels_last"
+    compiles = _is_the_usual_format(setting)
     for sample in _samples(bench, EFFICIENTNET_SAMPLES if activation == "silu" else RESNET_SAMPLES):
         inputs = bench.inputs(2 + adds, sample, setting)
         channels = inputs[0][0].size(1)
@@ -96,7 +100,7 @@ class Composed(nn.Sequential):
 
 
 def group_norm_rows(bench: Bench, setting: Setting, activation: str) -> Rows:
-    compiles = setting.dtype == torch.bfloat16 and setting.layout == "channels_last"
+    compiles = _is_the_usual_format(setting)
     samples = DIFFUSION_SAMPLES if activation == "silu" else SEGMENTATION_SAMPLES
     for sample in _samples(bench, samples):
         inputs = bench.inputs(2, sample, setting._replace(batch=max(setting.batch // 16, 1)))
@@ -118,7 +122,7 @@ def group_norm_rows(bench: Bench, setting: Setting, activation: str) -> Rows:
 
 
 def channel_norm_rows(bench: Bench, setting: Setting) -> Rows:
-    compiles = setting.dtype == torch.bfloat16 and setting.layout == "channels_last"
+    compiles = _is_the_usual_format(setting)
     for sample in _samples(bench, CONVNEXT_SAMPLES):
         inputs = bench.inputs(2, sample, setting)
         channels = inputs[0][0].size(1)
