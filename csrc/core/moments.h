@@ -39,27 +39,6 @@ LRN_BN_HOST_DEVICE Moments moments_from_shifted_sums(double count, double shift,
   return {count, shift + mean_of_shifted, m2 < 0 ? 0 : m2};
 }
 
-template <class F>
-LRN_BN_HOST_DEVICE bool squares_left_the_range(double sum, double sum_of_squares, double count) {
-  if (sizeof(F) == sizeof(double) || !is_finite(sum)) return false;
-  return !is_finite(sum_of_squares) || (sum != 0 && sum_of_squares < count * 0x1p-100);
-}
-
-// For such a channel, one value at a time.
-template <class Value>
-LRN_BN_IN_KERNEL Moments moments_in_double(const Extent& extent, int64_t channel, double shift,
-                                           Value value_at) {
-  double sum = 0, sum_of_squares = 0;
-  for (int64_t o = 0; o < extent.outer; ++o) {
-    for (int64_t i = 0; i < extent.inner; ++i) {
-      const double shifted = value_at((o * extent.channels + channel) * extent.inner + i) - shift;
-      sum += shifted;
-      sum_of_squares += shifted * shifted;
-    }
-  }
-  return moments_from_shifted_sums(extent.values_per_channel(), shift, sum, sum_of_squares);
-}
-
 // The pairwise update of Chan, Golub and LeVeque. Either set may be empty.
 LRN_BN_HOST_DEVICE Moments merge(const Moments& a, const Moments& b) {
   if (b.count == 0) return a;
