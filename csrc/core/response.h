@@ -7,6 +7,7 @@
 #pragma once
 
 #include <cfloat>
+#include <cmath>
 
 #include "core/types.h"
 
@@ -30,5 +31,10 @@ struct Response {
 
 // Outside these, a sum of squares that was taken in float is taken again.
 constexpr double kLeastSquares = 0x1p-90, kMostSquares = FLT_MAX;
+
+// Whether a sum of dy * x that was taken in float will do. A 0 may come of underflow.
+LRN_BN_HOST_DEVICE bool products_fit(double p) {
+  return (std::fabs(p) >= kLeastSquares) & (std::fabs(p) <= kMostSquares);
+}
 
 }  // namespace lrn_bn

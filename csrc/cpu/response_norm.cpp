@@ -77,23 +77,52 @@ LRN_BN_HOT_LOOP bool choose_units(const double* squares, F* units, int64_t chann
     unfit += (squares[c] < kLeastSquares) | (squares[c] > kMostSquares);
   }
   for (int64_t c = 0; unfit > 0 && c < channels; ++c) {
-    const F growth = squares[c] < 0x1p-140 ? 0x1p100 : 0x1p50;  // leaves room for dy as a factor
-    units[c] = squares[c] < kLeastSquares ? growth : squares[c] > kMostSquares ? 0x1p-80 : 1;
+    units[c] = squares[c] < kLeastSquares ? 0x1p100 : squares[c] > kMostSquares ? 0x1p-80 : 1;
   }
   return unfit > 0;
 }
 
 template <class T, class Pass>
+SumRows sum_once(const PieceWork<T>& work, const ChannelTable<Compute<T>>& units, const Pass& pass,
+                 const SlabSums& sums) {
+  work.share.for_tiles([&](const Tile& tile) { walk(work.tiling, tile, units, pass, &sums); });
+  return sums.total({0, work.piece.extent.channels});
+}
+
+template <class T, class Pass>
 SumRows take_sums(const PieceWork<T>& work, const Pass& pass, const SlabSums& sums) {
   const int64_t channels = work.piece.extent.channels;
-  const auto take = [&] {
-    work.share.for_tiles(
-        [&](const Tile& tile) { walk(work.tiling, tile, work.table, pass, &sums); });
-    return sums.total({0, channels});
-  };
   std::fill_n(work.table[kUnit], channels, 1);
-  const SumRows totals = take();
-  return choose_units(totals[kSquares], work.table[kUnit], channels) ? take() : totals;
+  const SumRows totals = sum_once(work, work.table, pass, sums);
+  if (!choose_units(totals[kSquares], work.table[kUnit], channels)) return totals;
+  return sum_once(work, work.table, pass, sums);
+}
+
+// Sums dy * x * unit in double, for each channel where that has left float's range.
+template <class T>
+void mend_products(const PieceWork<T>& work, const T* dy, const SumRows& totals) {
+  const Extent& extent = work.piece.extent;
+  double* const p = totals[kProducts];
+  const auto is_unfit = [&](int64_t c) { return !products_fit(p[c]) & (totals[kSquares][c] != 0); };
+  int64_t unfit = 0;
+  for (int64_t c = 0; c < extent.channels; ++c) unfit += is_unfit(c);
+  if (unfit == 0) return;
+  // The usual cause is a dy of zeros, as of a dropped sample, which needs no slow sum.
+  const ChannelTable<float> growth(1, extent.channels);
+  std::fill_n(growth[kUnit], extent.channels, 0x1p100);
+  const SlabSums sums(work.tiling, 1);
+  const double* const of_dy =
+      sum_once(work, growth, SumsPass<T, false>{dy, nullptr}, sums)[kSquares];
+  for (int64_t c = 0; c < extent.channels; ++c) {
+    if (!is_unfit(c) || of_dy[c] == 0) continue;
+    double sum = 0;
+    for (int64_t o = 0; o < extent.outer; ++o) {
+      const int64_t first = (o * extent.channels + c) * extent.inner;
+      for (int64_t i = first; i < first + extent.inner; ++i)
+        sum += double{widen(dy[i])} * widen(work.x[i]);
+    }
+    p[c] = sum * work.table[kUnit][c];
+  }
 }
 
 // The arithmetic between the passes, for one sample. Its loops are plain enough to be vectorised.
@@ -121,7 +150,7 @@ class Sample {
 
   void set_tilts(double* scale_terms, double* offset_terms) const {
     const Response response = response_;
-    const F* const unit = row(kUnit);
+    F *const unit = row(kUnit), *const tilt = row(kTilt);
     double* const p = totals_[kProducts] + first_;
     for (int64_t c = 0; c < size_; ++c) p[c] *= 1 / unit[c];
     for (int64_t c = 0; c < size_; ++c) scale_terms[c] = p[c] * response.ratio(lengths_[c]);
@@ -129,7 +158,7 @@ class Sample {
     const double mean = mean_of([&](int64_t c, auto lanes) {
       return load(scale_ + c, lanes) * load(scale_terms + c, lanes);
     });
-    F* const tilt = row(kTilt);
+    set_units_for_dx();
     for (int64_t c = 0; c < size_; ++c) {
       const double length = lengths_[c] * unit[c] + (lengths_[c] == 0 ? INFINITY : 0);
       tilt[c] = response.length_gradient(scale_[c], p[c], mean) / length;
@@ -138,6 +167,17 @@ class Sample {
 
  private:
   F* row(Row which) const { return table_[which] + first_; }
+
+  // Near 1 / g. A tilt is then of the size of h, and fits F if that does.
+  void set_units_for_dx() const {
+    constexpr F kLeast = std::numeric_limits<F>::min();
+    F* const unit = row(kUnit);
+    std::copy_n(lengths_, size_, unit);
+    for_each_vector<F>(size_, [&](int64_t c, auto lanes) {
+      const Vec<F> length = at_most(at_least(load(unit + c, lanes), kLeast), 1 / kLeast);
+      store(unit + c, splat(F{1}) / length, lanes);
+    });
+  }
 
   template <class Term>
   double mean_of(Term term) const {
@@ -182,6 +222,7 @@ void backward(const ResponseNormGradArgs& args, const ChannelTable<double>& para
   const T* const dy = work.own(args.dy);
   const SlabSums sums(work.tiling, 3);
   const SumRows totals = take_sums(work, SumsPass<T, true>{work.x, dy}, sums);
+  if constexpr (!std::is_same_v<T, double>) mend_products(work, dy, totals);
   const int64_t size = args.norm.groups.size, before = work.piece.groups.begin * size;
   for (int64_t first = 0; first < work.piece.extent.channels; first += size) {
     Sample(args.norm, parameters, work.table, totals, first)

@@ -21,7 +21,9 @@ struct WholeBlock {
   }
 };
 
-// Sums |x| and x^2, and with a second input also dy and dy * x, in the place of the slopes' terms.
+// Sums marks and x^2, and with a second input also dy and dy * x, in the place of the slopes'
+// terms. The marks tell zeros from underflow: they come to 0 if every x is 0, and to infinity if
+// some dy * x is not.
 template <class T, int kInputs>
 struct SumsPass {
   using F = Compute<T>;
@@ -52,7 +54,7 @@ struct SumsPass {
     zero_outside<T>(spot, dy);
 #pragma unroll
     for (int lane = 0; lane < kPackSize<T>; ++lane) {
-      sums.of_lane[lane].first += fabs(x[lane]);
+      sums.of_lane[lane].first += x[lane] == 0 ? 0 : dy[lane] == 0 ? F{1} : F{INFINITY};
       sums.of_lane[lane].second = fma(x[lane], x[lane], sums.of_lane[lane].second);
       if constexpr (kInputs == 1) continue;
       sums.of_slopes[lane].first += dy[lane];
@@ -78,8 +80,8 @@ struct Step {
   using F = Compute<T>;
   using X = ElementOfX<T>;
   using Team = WholeBlock;
-  static constexpr double kUnfit = -1;  // a length whose squares have left float's range
-  static constexpr bool kMayBeUnfit = std::is_same_v<X, float> || std::is_same_v<X, BFloat16>;
+  static constexpr double kUnfit = -1;  // for a length, where a sum has left float's range
+  static constexpr bool kMayBeUnfit = !std::is_same_v<T, double> && !std::is_same_v<T, Float16>;
 
   ResponseNormGradArgs args;  // in forward, only the norm
   int64_t walked_channels;
@@ -91,7 +93,10 @@ struct Step {
     if (set == 0) {
       const bool fits = sums.second >= kLeastSquares && sums.second <= kMostSquares;
       lengths[at] = kMayBeUnfit && sums.first != 0 && !fits ? kUnfit : root(sums.second);
+      if (args.dy != nullptr) args.scale_terms[at] = sums.first;  // the marks, for now
     } else {
+      const bool has_products = !is_finite(args.scale_terms[at]);
+      if (kMayBeUnfit && has_products && !products_fit(sums.second)) lengths[at] = kUnfit;
       args.offset_terms[at] = sums.first;
       args.scale_terms[at] = sums.second;  // p, for now
     }
@@ -125,16 +130,13 @@ struct Step {
     return squares == 0 || !is_finite(squares) ? squares : squares * inverse_root<F>(squares);
   }
 
-  // A power of two keeps h / g within float's range.
+  // The lift keeps h / g within float's range.
   static LRN_BN_DEVICE TableRow<F> row_for_dx(double gain, double h, double length) {
     const double slope = length == 0 ? 0 : -h * inverse<F>(length), size = fabs(slope);
-    const bool is_plain = !kMayBeUnfit || size == 0 || (size > 0x1p-100 && size < 0x1p100);
-    const double lift = is_plain ? 1 : size < 1 ? 0x1p50 : 0x1p-50;
-    return {{},
-            0,
-            {0, static_cast<F>(slope * lift)},
-            static_cast<F>(gain * lift),
-            1 / static_cast<F>(lift)};
+    F lift = 1;
+    if (kMayBeUnfit && size != 0 && size < 0x1p-100) lift = smaller(0x1p-100 / size, 0x1p120);
+    if (kMayBeUnfit && size > 0x1p100) lift = larger(0x1p100 / size, 0x1p-120);
+    return {{}, 0, {0, static_cast<F>(slope * lift)}, static_cast<F>(gain * lift), 1 / lift};
   }
 
   template <class Term>

@@ -1,5 +1,6 @@
 """Layer norm, RMS norm and GRN against float64."""
 
+import itertools
 import random
 
 import pytest
@@ -170,10 +171,21 @@ def test_grn_at_the_ends_of_the_range(layout, dtype, pattern, powers, device):
 
 
 @each_layout
-@pytest.mark.parametrize(("of_x", "of_dy"), [(1e-31, 1e-31), (1e-15, 1e25), (1e30, 1e-18)])
-def test_grn_of_gradients_far_from_one(layout, of_x, of_dy, device):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_grn_of_gradients_far_from_one(layout, dtype, device):
     x, dy = (LAYOUTS[layout](randn((2, 9, 40), torch.float32, device)) for _ in range(2))
-    check("response", x * of_x, dy * of_dy, None, None, 0.0, 1)
+    # These have sums of exactly 0, as the gradients of a dropped sample do.
+    signs = torch.ones_like(dy)
+    signs[..., ::2] = -1
+    for of_x, of_dy in itertools.product([1e-31, 1e-13, 1, 1e18, 1e33], [1e-31, 1e-18, 1e21, 1e33]):
+        large, scale = (x * of_x).to(dtype), torch.ones(9, device=device)
+        for gradient in (dy * of_dy).to(dtype), (signs * of_dy).to(dtype):
+            dx = step("response", large, gradient, scale, None, 0.0, 1)[1]
+            wide = large.cpu().double().requires_grad_()
+            y = reference.response_norm(wide, scale.cpu().double(), None, 0.0, 1)
+            assert_matches(dx, torch.autograd.grad(y, wide, gradient.cpu().double())[0], 4 * of_dy)
+        if 1e-36 < of_x * of_dy < 1e36:  # or the scale's gradient has no float32
+            check("response", large, gradient, None, None, 0.0, 1)
 
 
 def test_an_infinity_in_grn_spoils_only_its_channels_output(device):
