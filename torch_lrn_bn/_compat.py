@@ -390,8 +390,12 @@ NormBase = _NormBase
 DDP_REFUSAL_OF_CPU = "_passing_sync_batchnorm_handle"
 
 
-# The module's own dictionaries, with repeats and Nones.
-children_of = attrgetter("_modules")
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Its own dictionary, with repeats and Nones. Dynamo can trace this, but no `attrgetter`."""
+    return module._modules
+
+
+# Likewise, for eager calls alone.
 parameters_of = attrgetter("_parameters")
 buffers_of = attrgetter("_buffers")
 

@@ -127,3 +127,21 @@ def test_compiled_autograd():
     with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
         actual = step(network, x)
     assert_close(actual, step(eager, x))
+
+
+def test_a_stock_model_that_slices_its_layers_is_still_one_graph():
+    """A slice registers modules, and so runs the hook that the first fused layer installs."""
+
+    class Sliced(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = torch.nn.ModuleList([torch.nn.Tanh(), torch.nn.Softsign()])
+
+        def forward(self, x):
+            for layer in self.layers[1:]:
+                x = layer(x)
+            return torch.nn.Sequential(*self.layers)[:1](x)
+
+    tlb.nn.FusedBatchNorm(3, activation="relu")
+    model, x = Sliced(), torch.randn(4)
+    assert_close(torch.compile(model, fullgraph=True, backend="eager")(x), model(x))
