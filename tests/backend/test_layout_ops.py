@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import torch_lrn_bn as tlb
 from torch_lrn_bn._backend import layout_ops
-from torch_lrn_bn._backend.convolutions import axis_is_safe
+from torch_lrn_bn._backend.convolutions import axis_is_safe, channels_are_safe
 
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05}
 
@@ -118,7 +118,7 @@ def random_convolution(rng):
         larger = span * (axes - 1) + rng.choice([-1, 0, 0, 1, 2, 3, 5, 11, 25])
         smaller, extra = divmod(larger + 2 * padding - span + stride, stride)
         is_safe = larger > 0 and axis_is_safe(
-            larger, smaller, kernel, dilation, padding, axes, dtype
+            larger, smaller, kernel, stride, dilation, padding, axes, dtype
         )
         size = smaller if is_transposed else larger
         return (size, kernel, stride, padding, dilation, extra) if is_safe else axis()
@@ -131,6 +131,8 @@ def random_convolution(rng):
     names = ("stride", "padding", "dilation", "output_padding")[: 3 + is_transposed]
     function = getattr(F, f"conv{'_transpose' * is_transposed}{axes}d")
     channels = (inputs, outputs // groups) if is_transposed else (outputs, inputs // groups)
+    if not channels_are_safe((*channels, *kernels), settings[0]):
+        return None
     shapes = ((rng.choice([1, 2, 3]), inputs, *sizes), (*channels, *kernels), (outputs,))
     options = dict(zip(names, settings, strict=False), groups=groups)
     return partial(function, **options), [torch.randn(shape).to(dtype) for shape in shapes]
@@ -170,6 +172,31 @@ def test_the_depthwise_convolution_whose_weight_gradient_torch_gets_wrong(size, 
         lambda *a: function(*a), backend="torch_lrn_bn", options={"channels_last": True}
     )
     inputs = torch.randn(2, 32, size, size, size), torch.randn(32, 1, 7, 7, 7)
+    expected = results(function, *(x.double() for x in inputs))
+    torch.testing.assert_close(
+        results(compiled, *inputs), expected, rtol=0, atol=1e-3, check_dtype=False
+    )
+    assert bool(tlb.backend_report().regions) == is_changed
+
+
+@pytest.mark.parametrize(
+    ("shape", "kernel", "stride", "is_changed"),
+    [
+        ((3, 8, 26, 26), (1, 1), 2, False),  # it writes out of bounds
+        ((3, 15, 26, 26), (1, 1), (1, 2), False),
+        ((3, 16, 26, 26), (1, 1), 2, True),
+        ((3, 8, 26, 26), (1, 1), 1, True),
+        ((3, 2, 10, 8, 1), (4, 3, 1), (2, 1, 3), False),  # it reads what nothing wrote
+    ],
+)
+def test_strided_kernels_of_one_value(shape, kernel, stride, is_changed):
+    torch.compiler.reset()
+    tlb.backend_report(clear=True)
+    function = partial(F.conv2d if len(kernel) == 2 else F.conv3d, stride=stride)
+    compiled = torch.compile(
+        lambda *a: function(*a), backend="torch_lrn_bn", options={"channels_last": True}
+    )
+    inputs = torch.randn(shape), torch.randn(24, shape[1], *kernel)
     expected = results(function, *(x.double() for x in inputs))
     torch.testing.assert_close(
         results(compiled, *inputs), expected, rtol=0, atol=1e-3, check_dtype=False
