@@ -64,7 +64,7 @@ class Bench:
         return statistics.median(samples) / self.calls
 
     def _time(self, calls: Callable[[], None], head_start: bool) -> float:
-        for _ in range(30 if head_start else 0):
+        for _ in range(48 if head_start else 0):
             self.ballast[0].copy_(self.ballast[1])
         if not self.on_gpu:
             started = time.perf_counter()

@@ -3,7 +3,7 @@
 
 #include "cuda/column_walk.cuh"
 #include "cuda/pass.cuh"
-#include "cuda/plane_walk.cuh"
+#include "cuda/plane_teams.cuh"
 
 namespace lrn_bn::cuda {
 
@@ -116,6 +116,11 @@ template <class T, template <class> class Pass, class F>
 Partials<F> sweep(const Extent& extent, const Pass<T>& pass, Sweep kind, const Partials<F>& earlier,
                   Context& context, int64_t samples = 1) {
   if (extent.size() == 0) return no_partials<F>(extent.channels);
+  if constexpr (Pass<T>::kHasSamples) {
+    if (samples == 1 && has_small_lone_planes(extent) && pass.inputs.are_whole_packs()) {
+      return sweep_small_planes(extent, pass, context);
+    }
+  }
   const Demand demand = {extent, kind, larger<int64_t>(wave_of_blocks() / samples, 1),
                          Pass<T>::kSumming == Summing::kCompensated && !Pass<T>::kHasSamples};
   if (has_large_planes(extent)) {

@@ -4,8 +4,7 @@
 
 #include <optional>
 
-#include "cuda/pass.cuh"
-#include "cuda/plane_walk.cuh"
+#include "cuda/plane_teams.cuh"
 
 namespace lrn_bn::cuda {
 
@@ -61,24 +60,6 @@ struct GroupPlan {
   // Each warp's sums of each of its channels, and as many for the slopes.
   LRN_BN_HOST_DEVICE int warp_sums() const { return size * (team.value() / kWarp); }
 };
-
-template <class Pass>
-LRN_BN_DEVICE typename Pass::Coefficients coefficients_of(const Pass& pass, unsigned channel) {
-  const auto source = pass.source(0);
-  return source.finish(source.fetch(channel, false), channel, {0, 0}, false);
-}
-
-template <class T, template <class> class Pass>
-LRN_BN_DEVICE void run_on_channel(const typename PlaneWalk<T>::Plan& plan, unsigned channel,
-                                  unsigned member, const Pass<T>& pass,
-                                  const typename Pass<T>::Coefficients& coefficients,
-                                  ThreadSums<T>& sums) {
-  PlaneWalk<T> walk(plan, channel, 0, member);
-  const LaneCoefficients<typename Pass<T>::Coefficients, 1> of_lanes = {{coefficients}};
-  Batch<Code::kShort, T, PlaneWalk, Pass> batch;
-  batch.load(walk, 0, pass);
-  run_pass(walk, plan.schedule.steps, 0, pass, of_lanes, sums, batch);
-}
 
 // `start` and `step` are as for groups_kernel. One warp runs start.group() before the first pass.
 template <class T, template <class> class First, template <class> class Second, class Start,

@@ -20,12 +20,18 @@ TOOLS = list(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin"))
 # Each with a C++ standard: torch builds with 17 before 2.13, and with 20 from then on.
 ARCHITECTURES = {"80": "c++17", "90": "c++20"}
 NORM_KERNELS = ("sweep_kernel", "both_sweeps_kernel", "whole_groups_kernel")
-FEWER_LOADS = ("relu_kernel", "lrn_rows_kernel", "pixel_output_kernel", "pixel_grad_kernel")
+FEWER_LOADS = (
+    "relu_kernel",
+    "lrn_rows_kernel",
+    "pixel_output_kernel",
+    "pixel_grad_kernel",
+    "small_planes_kernel",
+)
 # Bytes in a load, where a main loop does not have 16. See "Kernels" in docs/contributing/cuda.md.
 NARROWER = {
     r"lrn_columns_kernel<\w+, 1,|lrn_general_kernel|finish_kernel|running_stats_kernel": None,
     r"groups_kernel|parameter_grads_kernel|checksum_kernel": None,
-    r"pixel_\w+_kernel<\w+, \w+, 1>": None,
+    r"pixel_\w+_kernel<.*Holding[12]": None,
 }
 
 
@@ -59,7 +65,8 @@ def compiled(request):
 
 def demangled(text):
     text = subprocess.check_output(["c++filt"], input=text, text=True)
-    return re.sub(r"lrn_bn::|cuda::|\(anonymous namespace\)::|\bvoid ", "", text)
+    text = re.sub(r"lrn_bn::|cuda::|\(anonymous namespace\)::|\bvoid ", "", text)
+    return text.replace("(Holding)", "Holding")  # so that a name ends at its first bracket
 
 
 def branches_for_each_element(cubin):
@@ -117,7 +124,7 @@ def test_main_loops_load_and_store_16_bytes_at_a_time(compiled):
             continue
         family = name.split("<")[0]
         # In a call that widens, x has half the bytes of the others.
-        widths = {width, 8} if re.search("Widened|16, float, 4>", name) else {width}
+        widths = {width, 8} if re.search("Widened|16, float, Shape", name) else {width}
         checked.add(family)
         # The others make one visit a thread.
         code = loops_in(body) if family in (*NORM_KERNELS, "lrn_columns_kernel") else [body]

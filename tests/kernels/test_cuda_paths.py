@@ -3,6 +3,7 @@
 import pytest
 import reference
 import torch
+from channel_norm_checks import check as check_channel_norm
 from kernel_cases import FLOAT_DTYPES, assert_matches, ops, randn, statistics_dtype
 from kernel_checks import check_group_step, check_lrn, check_step
 
@@ -119,6 +120,45 @@ def test_group_norm(device, dtype, case):
     for offsets, tail in ((0, 0, 0), ("leaky_relu", slopes)), ((1, 0, 3), ("silu",)):
         x, dy, side = operands(3, shape, dtype, device, offsets)
         check_group_step(x, dy, dim, groups, scale, offset, side, *tail)
+
+
+# (outer, channels, inner)
+PIXEL_SHAPES = {
+    "a-pack-for-each-pixel": (300, 8, 1),
+    "three-packs-a-thread": (70, 96, 1),
+    "members-with-fewer-packs": (40, 136, 1),
+    "teams-of-several-warps": (5, 1544, 1),
+    "rows-without-packs": (70, 13, 1),
+    "planes-and-a-short-last-run": (3, 7, 101),
+    "planes-with-teams-in-every-warp": (2, 203, 9),
+    "rows-in-chunks": (3, 3080, 1),
+    "planes-in-chunks": (1, 4099, 3),
+}
+
+
+@each_dtype
+@cases("shape", PIXEL_SHAPES)
+def test_layer_and_rms_norm(device, dtype, shape):
+    vectors = randn((2, shape[1]), statistics_dtype(dtype), device)
+    for kind, offsets in ("layer", (0, 0)), ("rms", (0, 0)), ("layer", (0, 1)):
+        x, dy = operands(2, shape, dtype, device, offsets)
+        check_channel_norm(kind, x, dy, *vectors, 1e-5, 1, "gelu")
+
+
+RESPONSE_SHAPES = {
+    "planes-shorter-than-a-pack": (2, 12, 3),
+    "7x7-in-several-blocks": (4, 38, 49),
+    "a-warp-for-each-plane": (2, 4, 1023),
+    "small-planes-and-a-partial-last-pack": (1, 3, 49),
+    "a-block-for-each-plane": (2, 3, 1028),
+}
+
+
+@each_dtype
+@cases("shape", RESPONSE_SHAPES)
+def test_response_norm(device, dtype, shape):
+    vectors = randn((2, shape[1]), statistics_dtype(dtype), device)
+    check_channel_norm("response", *operands(2, shape, dtype, device), *vectors, 1e-6, 1)
 
 
 def test_no_three_outliers_become_the_shift(device):
