@@ -261,7 +261,8 @@ __global__ void __launch_bounds__(kBlock, S::kBlocks)
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) g[i] = widen(packs[i / N][i % N]);
       member.for_each_run([&](int run) {
-        constexpr int kSome = smaller(kRun, 4);  // more would not fit the registers
+        // More of an activation's terms would not fit the registers.
+        constexpr int kSome = sizeof(X) < sizeof(T) ? 2 : smaller(kRun, 4);
 #pragma unroll
         for (int first = run; first < run + kRun; first += kSome) {
           F dz[kSome], z[kSome];
