@@ -312,6 +312,17 @@ LAYOUTS = [
 ]
 
 
+def refuse_what_crashes_torch(loss):
+    """torch 2.13's group norm does in channels last, where its input needs no gradient."""
+    to_do, seen = [loss.grad_fn], {None}
+    for node in to_do:
+        if node not in seen:
+            seen.add(node)
+            to_do += [earlier for earlier, _ in node.next_functions]
+            if node.name() == "NativeGroupNormBackward0" and node.next_functions[0][0] is None:
+                raise RuntimeError("torch's group norm has an input that needs no gradient")
+
+
 def step(model, call, x, mode, extra, layout=torch.clone):
     """What a step gives and leaves behind, with the stage at which it raised, if it did."""
     torch.manual_seed(1)
@@ -329,7 +340,8 @@ def step(model, call, x, mode, extra, layout=torch.clone):
             "kept": None if model.kept is None else model.kept.detach().clone(),
         }
         if losses := [y.sin().sum() for y in outputs if y.requires_grad]:
-            sum(losses).backward()
+            refuse_what_crashes_torch(loss := sum(losses))
+            loss.backward()
         result["gradients"] = [leaf.grad, *(p.grad for p in model.parameters())]
     except LookupError:
         result["raised as told"] = True
