@@ -105,8 +105,9 @@ def test_save_memory_changes_no_bit_and_raises_no_peak(seeds):
     assert sum(check_saving(seed, convert) > 0 for seed in seeds) > len(seeds) / 12
 
 
-# These have branches that lead nowhere, and a pooled tensor that is needed only in passing.
-@seeds(60, (669, 903, 1741), (147, 597))
+# These have branches that lead nowhere, a pooled tensor that is needed only in passing, and a
+# side input that both the plan and a norm's recipe could hold.
+@seeds(60, (669, 903, 1741), (147, 597), (902, 1003))
 def test_nor_does_it_through_the_backend(seeds):
     assert sum(check_saving(seed, compiled) > 0 for seed in seeds) >= len(seeds) // 6
 

@@ -222,12 +222,14 @@ class Description:
         orders: dict[int, dict[fx.Node, Order]] = defaultdict(dict)
         for number, event in enumerate(self.events):
             if event.node is not None and event.facts.is_known:
+                saved = versions(event.saved, self._end - number)
                 orders[event.position][event.node] = Order(
                     products[number],
                     self._holdings.get(number, ()),
-                    versions(event.saved, self._end - number),
+                    saved,
                     event.facts.is_norm,
-                    self.is_left_to_the_hooks(number),
+                    # The hooks' recipe would hold on to what the plan drops.
+                    self.is_left_to_the_hooks(number) and not saved,
                 )
         busy = {
             at for at, each in orders.items() if any(o.products or o.saved for o in each.values())
