@@ -33,10 +33,7 @@ def test_convert(seeds):
 
     assert sum(programs.compare(seed, rewrite) for seed in seeds) > 3 * len(seeds)
     always = {"shortcut.1", "block.0"}
-    # One uncounted write leaves a whole model unfused.
-    kinds = map(str, map(programs.kind_of, seeds))
-    others = [names for names, kind in zip(fused, kinds, strict=True) if "uncounted" not in kind]
-    assert sum(bool(set(names) - always) for names in others) > len(others) / 3
+    assert sum(bool(set(names) - always) for names in fused) > len(seeds) / 3
 
 
 @seeds(60)
