@@ -139,12 +139,7 @@ class ColumnWalk {
         rows.add(top[row * plan_.tile_packs.value()]);
       }
     }
-    SumPair<F> total = rows.total();
-#pragma unroll 1
-    for (int flipped = 1; flipped < 1 << shift; flipped *= 2) {
-      total.first += __shfl_xor_sync(kWholeWarp, total.first, flipped);
-      total.second += __shfl_xor_sync(kWholeWarp, total.second, flipped);
-    }
+    const SumPair<F> total = team_sum(rows.total(), 1 << shift);
     if (member == 0 && column < columns_)
       partials[split_ * plan_.width + first_column_ + column] = total;
   }

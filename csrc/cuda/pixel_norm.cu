@@ -25,12 +25,9 @@ struct Shape {
   static constexpr int N = kHolding == Holding::kPacks ? kPackSize<T> : 1;
   // Three packs of 16-bit values leave no thread idle on 96 channels and their doubles. Without
   // packs, the more a thread holds, the more of each sector its block uses.
-  static constexpr int kHeld = (N > 1 ? 96 : kGrad ? 64 : 96) / sizeof(F);
+  static constexpr int kHeld = (kGrad && N == 1 ? 64 : 96) / sizeof(F);
   // On a multiprocessor.
-  static constexpr int kBlocks = !kWhole || sizeof(T) == 8 ? 1
-                                 : kGrad                   ? (N > 1 ? 2 : 2)
-                                 : N > 1                   ? 4
-                                                           : 3;
+  static constexpr int kBlocks = !kWhole || sizeof(T) == 8 ? 1 : kGrad ? 2 : N > 1 ? 4 : 3;
   // Of a member's parameters. It is odd, so that neighbours' loads meet in no bank.
   static constexpr int kPitch = kHeld / 2 + 1;
 

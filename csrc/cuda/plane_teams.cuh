@@ -35,12 +35,7 @@ __global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
   ThreadSums<T> sums;
   run_on_channel(plan, channel, member, pass, coefficients_of(pass, exists ? channel : 0), sums);
   const auto write = [&](int set, const SumPair<Compute<T>>(&of_lane)[kPackSize<T>]) {
-    SumPair<Compute<T>> total = PlaneWalk<T>::over_lanes(of_lane);
-#pragma unroll 1
-    for (int flipped = 1; flipped < plan.team; flipped *= 2) {
-      total.first += __shfl_xor_sync(kWholeWarp, total.first, flipped);
-      total.second += __shfl_xor_sync(kWholeWarp, total.second, flipped);
-    }
+    const auto total = team_sum(PlaneWalk<T>::over_lanes(of_lane), plan.team);
     if (exists && member == 0) partials[set * plan.extent.channels + channel] = total;
   };
   if constexpr (Pass<T>::kSumming != Summing::kNone) write(0, sums.of_lane);

@@ -96,6 +96,17 @@ LRN_BN_DEVICE SumPair<F> warp_sum(SumPair<F> sums) {
   return sums;
 }
 
+// The sum over `team` neighbouring threads, in each of them. That is a power of two, up to a warp.
+template <class F>
+LRN_BN_DEVICE SumPair<F> team_sum(SumPair<F> sums, int team) {
+#pragma unroll 1
+  for (int flipped = 1; flipped < team; flipped *= 2) {
+    sums.first += __shfl_xor_sync(kWholeWarp, sums.first, flipped);
+    sums.second += __shfl_xor_sync(kWholeWarp, sums.second, flipped);
+  }
+  return sums;
+}
+
 // The sum over a block of whole warps, in thread 0.
 template <class F>
 LRN_BN_DEVICE SumPair<F> block_sum(SumPair<F> sums, SumPair<F>* shared) {
