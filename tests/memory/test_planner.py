@@ -78,12 +78,25 @@ def small_steps():
 
 
 @pytest.mark.parametrize("seed", range(30))
+def test_a_cheap_plan_raises_no_peak_whatever_the_loss_takes(seed):
+    step = random_step(seed, 4 + seed % 8)
+    loss, work = step.loss, list(step.work)
+    work[loss] = 3000
+    plan = planner.cheap_plan(step._replace(work=work))
+    for work[loss], left in itertools.product([0, 3000, 9000], [0, 9000]):
+        held = [size + left * (moment > loss) for moment, size in enumerate(step.held)]
+        real = step._replace(work=work, held=held)
+        assert simulate(real, plan)[0] <= simulate(real, [()] * len(plan))[0]
+
+
+@pytest.mark.parametrize("seed", range(30))
 def test_the_schedule_agrees_with_the_simulation(seed):
     step = random_step(seed, 25)
     most = simulate(step, [()] * 25)[0]
     for plan in (
         *(planner.plan_within(step, most * n // 4) for n in range(4)),
         planner.lean_plan(step),
+        planner.cheap_plan(step),
     ):
         schedule = Schedule(step, plan)
         assert (max(schedule.memory()), schedule.cost()) == simulate(step, plan)

@@ -20,14 +20,17 @@ _NO_LIMIT = 2**62
 
 
 class _Search:
-    """Lowers the excess: the bytes above a limit, summed over all moments."""
+    """Lowers the excess: the bytes above a limit, summed over all moments.
 
-    def __init__(self, step: Step, start: Plan = ()) -> None:
+    No move lifts a moment above the roof.
+    """
+
+    def __init__(self, step: Step, start: Plan = (), roof: Tensor | None = None) -> None:
         plan = [*start, *[()] * (len(step.values) - len(start))]
         plan = [
             again if v.cost is not None else () for again, v in zip(plan, step.values, strict=False)
         ]
-        self.schedule, self._settled = Schedule(step, plan), plan
+        self.schedule, self._settled, self._roof = Schedule(step, plan), plan, roof
         self.memory = torch.tensor(self.schedule.memory())
         self.cost = self.schedule.cost()
 
@@ -40,7 +43,7 @@ class _Search:
         return int(self.memory.max())
 
     def copy(self) -> "_Search":
-        other = _Search(self.schedule.step, self.plan)
+        other = _Search(self.schedule.step, self.plan, self._roof)
         other._settled = self._settled
         return other
 
@@ -51,7 +54,9 @@ class _Search:
             if move.is_complete and (changes := move.changes()):
                 moments, amounts = torch.tensor(changes).unbind(1)
                 steps = self.memory.new_zeros(len(self.memory) + 1).index_add_(0, moments, amounts)
-                yield move, steps[:-1].cumsum(0).add_(self.memory)
+                memory = steps[:-1].cumsum(0).add_(self.memory)
+                if self._roof is None or not (memory > self._roof).any():
+                    yield move, memory
             if not move.had_a_choice:
                 return
 
@@ -197,5 +202,14 @@ def lean_plan(step: Step) -> Plan:
 
 
 def cheap_plan(step: Step) -> Plan:
-    """Likewise, but it does not pay much for a byte."""
-    return _holding_little(_descend(_Search(step), 0, 2 * _DEAREST_BYTE), 1 / _DEAREST_BYTE)
+    """Likewise, but it does not pay much for a byte, and it raises no peak."""
+    search = _descend(_Search(step, roof=_roof(step)), 0, 2 * _DEAREST_BYTE)
+    return _holding_little(search, 1 / _DEAREST_BYTE)
+
+
+def _roof(step: Step) -> Tensor:
+    """The peak with no plan, whatever the loss takes, and whatever it leaves to backward."""
+    memory, loss = _Search(step).memory.tolist(), step.loss
+    forward, backward = memory[:loss], memory[loss + 1 :]
+    overall = max(forward + backward, default=0)
+    return torch.tensor([overall] * loss + [memory[loss]] + [max(backward, default=0)] * loss)
