@@ -102,9 +102,9 @@ def test_save_memory_changes_no_bit_and_raises_no_peak(seeds):
     assert sum(check_saving(seed, convert) > 0 for seed in seeds) > len(seeds) / 12
 
 
-# These have branches that lead nowhere, a pooled tensor that is needed only in passing, and a
-# side input that both the plan and a norm's recipe could hold.
-@seeds(60, (669, 903, 1741), (147, 597), (902, 1003))
+# These have branches that lead nowhere, a pooled tensor that is needed only in passing, a side
+# input that both the plan and a norm's recipe could hold, and a sum that is dear to compute again.
+@seeds(60, (669, 903, 1741), (147, 597), (902, 1003), (904, 1042, 1092, 1114, 1221))
 def test_nor_does_it_through_the_backend(seeds):
     assert sum(check_saving(seed, compiled) > 0 for seed in seeds) >= len(seeds) // 6
 
@@ -154,11 +154,14 @@ def check_budget(seed):
         model.kept, model.seen, argument = None, [], x.clone().requires_grad_().clone()
         tlb.backend_report(clear=True)
         peak = peak_bytes(bare_step)
-    plans = tlb.backend_report().plans
-    assert not plans or peak <= plans[-1].peak, note
-    return bool(plans) and plans[-1].saved > 0
+    report = tlb.backend_report()
+    if not report.plans or report.layers:  # Dynamo compiles it at each call, so each is a first
+        return False
+    assert peak <= report.plans[-1].peak, note
+    return report.plans[-1].saved > 0
 
 
-@seeds(30)
+# These write to a tensor between two graphs.
+@seeds(30, (96, 558, 990))
 def test_a_budget_holds_and_changes_no_bit(seeds):
     assert sum(map(check_budget, seeds)) >= len(seeds) // 4

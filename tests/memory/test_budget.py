@@ -502,17 +502,45 @@ def write_if_told(y):
 WRITES = []
 
 
-@pytest.mark.parametrize("write", [lambda y: y.data[0, 0].zero_(), lambda y: y.mul_(2)])
-def test_a_tensor_that_passes_between_graphs_is_computed_again_unless_it_was_written_to(write):
-    def function(parts, x):
-        write_if_told(y := parts[0](x))
-        return parts[1](y).sin()
+def assign(y):
+    y.data = y.data * 2
 
+
+def passing_on(parts, x):
+    write_if_told(y := parts[0](x))
+    return parts[1](y).sin()
+
+
+def saving_and_passing_on(parts, x):
+    write_if_told(y := parts[0](x).relu())
+    return parts[1](y).sin()
+
+
+@pytest.mark.parametrize("writes_at_once", [True, False])
+@pytest.mark.parametrize(
+    ("function", "write"),
+    [
+        (passing_on, lambda y: y.data[0, 0].zero_()),
+        (passing_on, lambda y: y.mul_(2)),
+        (passing_on, lambda y: y.mul_(1)),
+        (passing_on, assign),
+        (saving_and_passing_on, lambda y: y.data[0, 0].zero_()),
+        (saving_and_passing_on, assign),
+    ],
+)
+def test_a_tensor_that_passes_between_graphs_is_computed_again_unless_it_was_written_to(
+    function, write, writes_at_once, request
+):
+    request.addfinalizer(WRITES.clear)
     model, x, results = Network(lambda: Call(function, conv(), conv())), torch.randn(SHAPE), []
     for budget in None, "least":
-        peak, _ = measure(model, call := compiled(model, budget), x)
-        WRITES.append(write)
-        results.append(measure(model, call, x)[1])
+        call = compiled(model, budget)
         WRITES.clear()
+        if not writes_at_once:
+            unwritten, _ = measure(model, call, x)
+        WRITES.append(write)
+        peak, result = measure(model, call, x)
+        results.append(result)
     torch.testing.assert_close(*results, rtol=0, atol=0)
-    assert peak < 12 * x.nbytes  # as many pass between its graphs
+    assert peak <= plan().peak
+    assert writes_at_once or unwritten < 12 * x.nbytes  # as many pass between its graphs

@@ -17,7 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from .._compat import version_of
 from .calls import Modes, items_in, with_items
 from .checksums import checksum_of_first
-from .hooks import Listener, Offer, source_for, state, use_of
+from .hooks import Listener, Offer, Packed, source_for, state, use_of
 from .kept import Checked, Holder, Kept, KeptMemory, copy_of, is_ordinary, is_whole, plain
 from .recipes import Recipe, Use
 from .tally import Share
@@ -66,7 +66,17 @@ class _Hole:
 class _Made(NamedTuple):
     value: int
     recipes: list[Recipe]
-    checksum: Tensor | None = None  # once it has left its graph
+    served: list[weakref.ref[Packed]]  # what ops have saved of it
+
+
+class _Seal(NamedTuple):
+    """A memory as it left its graph."""
+
+    version: int
+    checksum: Tensor
+
+    def fits(self, tensor: Tensor) -> bool:
+        return version_of(tensor) == self.version and _checksum_of(tensor).equal(self.checksum)
 
 
 class Run:
@@ -75,24 +85,38 @@ class Run:
     def __init__(self) -> None:
         self._orders: Mapping[fx.Node, Order] = {}
         self._made = weakref.WeakKeyDictionary[UntypedStorage, _Made]()
+        self._seals = weakref.WeakKeyDictionary[UntypedStorage, _Seal]()
 
     def graph(
         self, function: Callable[..., object], orders: Mapping[fx.Node, Order], *inputs: object
     ) -> object:
-        """Between graphs anything may write to a tensor, which then has no recipe any more."""
-        for x, made in self._made_among(inputs):
-            if made.checksum is None or not _checksum_of(x).equal(made.checksum):
-                self._made.pop(x.untyped_storage(), None)
         self._orders = orders
-        outputs = function(self, *inputs)
-        for y, made in self._made_among(items_in(outputs, Tensor)):
-            if made.checksum is None:
-                self._made[y.untyped_storage()] = made._replace(checksum=_checksum_of(y))
-        return outputs
+        return function(self, *inputs)
 
-    def _made_among(self, values: Sequence[object]) -> list[tuple[Tensor, _Made]]:
-        tensors = [x for x in values if type(x) is Tensor and is_ordinary(x)] if self._made else []
-        return [(x, made) for x in tensors if (made := self._made.get(x.untyped_storage()))]
+    def seal(self, outputs: object, is_learning: bool) -> None:
+        """As a graph ends: those that have a recipe, or all that a plan could give one."""
+        for y in _ordinary(items_in(outputs, Tensor)) if is_learning or self._made else ():
+            storage = y.untyped_storage()
+            if is_learning or (storage in self._made and storage not in self._seals):
+                self._seals[storage] = _Seal(version_of(y), _checksum_of(y))
+
+    def written_among(self, inputs: Sequence[object]) -> list[Tensor]:
+        """As a graph begins. What has been written to since its seal has no recipe any more."""
+        written = []
+        for x in _ordinary(inputs) if self._seals or self._made else ():
+            seal = self._seals.get(storage := x.untyped_storage())
+            if storage in self._made if seal is None else not seal.fits(x):
+                self._keep(x)
+                written.append(x)
+        return written
+
+    def _keep(self, tensor: Tensor) -> None:
+        """After a write that autograd has not seen, stock's backward reads the new values."""
+        self._seals.pop(tensor.untyped_storage(), None)
+        made = self._made.pop(tensor.untyped_storage(), None)
+        for reference in made.served if made and made.recipes[0].is_shown_by(tensor) else ():
+            if (packed := reference()) is not None and isinstance(packed.source, Use):
+                packed.source = Kept(tensor.detach().as_strided(*packed.source.view))
 
     def call(
         self, node: fx.Node, function: Callable[..., object], args: Any, kwargs: Any
@@ -162,7 +186,8 @@ class Run:
     ) -> None:
         share = Share(output.nbytes)
         recipes = [Recipe(output, compute, sources, None, share) for sources in inputs]
-        self._made[output.untyped_storage()] = _Made(value, recipes)
+        self._made[output.untyped_storage()] = _Made(value, recipes, [])
+        self._seals.pop(output.untyped_storage(), None)
 
     def _serve(self, listener: Listener, versions: Versions) -> None:
         """What the call has saved."""
@@ -173,8 +198,14 @@ class Run:
                 packed.source = source_for(tensor)
                 continue
             packed.source, use.due = use, due
+            self._made[memory.untyped_storage()].served.append(weakref.ref(packed))
             due.append(use.recipe)
             use.recipe.share.join(state.tallies)
+
+
+def _ordinary(values: Sequence[object]) -> list[Tensor]:
+    tensors = (x for x in values if type(x) is Tensor and is_ordinary(x))
+    return [x for x in tensors if x.numel() and not x.is_meta]
 
 
 def _checksum_of(tensor: Tensor) -> Tensor:

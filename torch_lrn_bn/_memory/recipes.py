@@ -78,9 +78,12 @@ class Recipe:
         if borrowed is not None and checksums.are_at_hand(output):
             self._checksum = checksums.checksum_of_first(self.elements, output)
 
+    def is_shown_by(self, tensor: Tensor) -> bool:
+        """Of a tensor on the output's storage, as far as autograd can tell."""
+        return (tensor.dtype, version_of(tensor)) == self._identity
+
     def use_for(self, tensor: Tensor) -> "Use | None":
-        """Of a tensor on the output's storage. None if it no longer shows that output."""
-        if (tensor.dtype, version_of(tensor)) != self._identity:
+        if not self.is_shown_by(tensor):
             return None
         if (watch := self._watch()) is None and self.borrowed is not None:
             watch = Watch(self, tensor)

@@ -156,6 +156,7 @@ class Planned:
         shapes = tuple((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in chosen)
         is_whole = is_whole and call.is_alone and not call.stops
         given = range(len(inputs)) if is_whole else self._state
+        call.look_for_writes(inputs)
         stop = call.arrive(
             self._firsts, (self, shapes), lambda: self._visit(call.observer, inputs, given)
         )

@@ -52,6 +52,7 @@ class Stop:
     orders: Orders = field(default_factory=dict)
     again: Sequence[Moments] = ()  # the plan for its values, in moments before the step's end
     report: PlanReport | None = None  # if a call has ended here
+    written: set[int] = field(default_factory=set)  # the outputs that code after it writes to
     next: dict[Hashable, "Stop"] = field(default_factory=dict)
 
 
@@ -64,19 +65,28 @@ class Call:
         self.run = Run()
         self._new: list[tuple[dict[Hashable, Stop], Hashable, Stop]] = []
         self._in_use: set[Output] | None = None
-        self.is_planned = self.is_alone = False
+        self.is_planned = self.is_alone = self._has_a_new_write = False
 
     @property
     def is_learning(self) -> bool:
-        return bool(self._new)
+        return bool(self._new) or self._has_a_new_write
 
     def end(self) -> None:
         self._in_use, self.run = self.observer.outputs_in_use(), Run()
+
+    def look_for_writes(self, inputs: Sequence[object]) -> None:
+        """What is written to between graphs has to be kept, so the plan must count it."""
+        for tensor in self.run.written_among(inputs):
+            if (output := self.observer.output_in(tensor)) is not None:
+                written = self.stops[output[0]].written
+                self._has_a_new_write |= output[1] not in written
+                written.add(output[1])
 
     def arrive(
         self, firsts: dict[Hashable, Stop], key: Hashable, visit: Callable[[], Visit]
     ) -> Stop:
         known = self.stops[-1].next if self.stops else firsts
+        key = (key, self.observer.moved_outputs())
         if (stop := known.get(key)) is None:
             stop = Stop(visit())
             self._new.append((known, key, stop))
@@ -87,6 +97,7 @@ class Call:
 
     def leave(self, outputs: object) -> None:
         self.observer.note_outputs(len(self.stops) - 1, outputs)
+        self.run.seal(outputs, self.is_learning)
         for tensor in items_in(outputs, Tensor) if self.is_learning else ():
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(self._as_backward_begins)
@@ -99,9 +110,10 @@ class Call:
 
     def plan(self) -> None:
         """A plan that was made for other calls with the same beginning only gets leaner."""
-        new, self._new = self._new, []
+        new, self._new, self._has_a_new_write = self._new, [], False
         in_use = self.observer.outputs_in_use() if self._in_use is None else self._in_use
-        lifetimes = self.observer.lifetimes(in_use)
+        written = [(at, index) for at, stop in enumerate(self.stops) for index in stop.written]
+        lifetimes = self.observer.lifetimes(in_use)._replace(written=written)
         apart(functools.partial(_plan, self.stops, lifetimes, self.budget))
         for known, key, stop in new:
             remember(known, key, stop)

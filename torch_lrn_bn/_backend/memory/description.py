@@ -155,8 +155,9 @@ class Description:
                     self._hold(number, self._end - number, edge.form.extent)
 
     def _may_cross(self, content: Content) -> bool:
-        is_shared = content.outlives_the_call or content in self._astray or content in self._written
-        return self._crosses_graphs and not is_shared
+        is_shared = content.outlives_the_call or content in self._astray
+        is_written = content.is_written_between_graphs or content in self._written
+        return self._crosses_graphs and not (is_shared or is_written)
 
     def _holding(self, event: Event, operand: int, size: int) -> Holding:
         """How a recipe of that size gets an operand."""

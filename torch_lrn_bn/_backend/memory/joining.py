@@ -86,6 +86,8 @@ def describe(
     ]
     for sketch in final:
         sketch.memory.content.outlives_the_call = True
+    for name in lifetimes.written:
+        outputs[name].memory.content.is_written_between_graphs = True
     edges = list(dict.fromkeys(sketch.edge for sketch in final))
     return Description(
         forward.events, edges, not of_stock, repeats_products, lifetimes.keeps_weights

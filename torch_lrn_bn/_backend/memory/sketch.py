@@ -26,6 +26,7 @@ class Content:
     last_use: int = 0
     is_parameter: bool = False
     outlives_the_call: bool = False
+    is_written_between_graphs: bool = False
 
 
 @dataclass(eq=False)

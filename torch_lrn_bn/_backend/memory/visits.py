@@ -55,6 +55,7 @@ class Lifetimes(NamedTuple):
     in_use: Container[Output] = ()  # beyond the call
     ends: Mapping[Hashable, int] = {}  # by output: a graph before which the program let go of it
     keeps_weights: bool = True  # FSDP frees a graph's weights until its own backward pass
+    written: Sequence[Output] = ()  # to, between graphs
 
 
 class Observer:
@@ -87,6 +88,19 @@ class Observer:
             self._edges[_compat.sequence_number(tensor.grad_fn), tensor.output_nr] = seen
         return replace(seen, size=size)
 
+    def output_in(self, tensor: Tensor) -> Output | None:
+        """The one that its memory was made for."""
+        name = self._memories.get(tensor.untyped_storage())
+        return name if isinstance(name, tuple) else None
+
+    def _has_moved(self, tensor: Tensor) -> bool:
+        """Of a named one, as by an assignment to its `data`."""
+        return self._memories.get(tensor.untyped_storage(), ...) != self._tensors[tensor].memory
+
+    def moved_outputs(self) -> tuple[Output, ...]:
+        tensors = ((output, reference()) for output, reference in self._outputs.items())
+        return tuple(output for output, y in tensors if y is not None and self._has_moved(y))
+
     def outputs_in_use(self) -> set[Output]:
         return {output for output, tensor in self._outputs.items() if tensor() is not None}
 
@@ -115,14 +129,18 @@ class Observer:
         for output in self._outputs.keys() - self.outputs_in_use():
             self._ends[output] = self._position
             del self._outputs[output]
-        seen, results, roots = list(inputs), list[Seen](), list[Node]()
+        seen, results, moved, roots = list(inputs), list[Seen](), list[Seen](), list[Node]()
         for index, x in enumerate(inputs):
             if not isinstance(x, Tensor):
                 continue
             if (known := self._tensors.get(x)) is not None and known.form.nbytes < x.nbytes:
                 self._memories.pop(x.untyped_storage(), None)  # it has been resized
                 known = None
-            if known is not None:
+            if known is not None and self._has_moved(x):
+                moved.append(known)
+                results.append(self._name(x, object()))
+                seen[index] = results[-1]
+            elif known is not None:
                 seen[index] = replace(known, form=Form.of(x))
             elif index in given or self._is_given(x):
                 seen[index] = Seen(Form.of(x), isinstance(x, nn.Parameter))
@@ -130,7 +148,8 @@ class Observer:
                 results.append(self._name(x, object()))
                 seen[index] = results[-1]
                 roots += [] if x.grad_fn is None else [x.grad_fn]
-        return seen, Gap(*self._behind(roots), results)
+        operands, saved = self._behind(roots)
+        return seen, Gap(operands + moved, saved, results)
 
     def _behind(self, nodes: list[Node]) -> tuple[list[Seen], list[Seen]]:
         """The operands of the uncompiled code that ends in those nodes, and what it has saved."""
