@@ -31,9 +31,13 @@ def test_convert(seeds):
         fused.append(tlb.conversion_report(convert(model)).fused)
         return model
 
-    assert sum(programs.compare(seed, rewrite) for seed in seeds) > 3 * len(seeds)
+    cases = [(seed, False) for seed in seeds] + [(seed, True) for seed in seeds[::2]]
+    steps = [
+        programs.compare(seed, rewrite, is_unbroken=is_unbroken) for seed, is_unbroken in cases
+    ]
+    assert sum(steps) > 3 * len(cases)
     always = {"shortcut.1", "block.0"}
-    assert sum(bool(set(names) - always) for names in fused) > len(seeds) / 3
+    assert sum(bool(set(names) - always) for names in fused) > len(cases) / 3
 
 
 @seeds(60)

@@ -248,8 +248,11 @@ def kind_of(seed):
     return None if seed % 2 else list(KINDS)[seed // 2 % len(KINDS)]
 
 
-def generate(seed, of_layouts=False):
-    """A model around one norm [+ add] + activation, with other statements in and around it."""
+def generate(seed, of_layouts=False, is_unbroken=False):
+    """A model around one norm [+ add] + activation, with other statements in and around it.
+
+    An unbroken one has them only around it, so that it is likely to be fused.
+    """
     rng = random.Random(seed)
 
     def fill(template):
@@ -272,17 +275,17 @@ def generate(seed, of_layouts=False):
 
     add = rng.choice([[], [], ["y += x"], ["y = y + x"], ["y = m.shortcut(x) + y"]])
     special, first = [], rng.choice(NORMS)
-    if kind := not of_layouts and kind_of(seed):
+    if kind := not (of_layouts or is_unbroken) and kind_of(seed):
         special, add = [fill(rng.choice(KINDS[kind]))], add or ["y = y + x"]
         first = rng.choice([first, NORMS[0], NORMS[0]])
     lines = [
         "h = y = m.conv(x)",
         *noise(1),
         "y = " + first.format(b="h"),
-        *noise(rng.choice([0, 0, 1] if special else [0, 1, 2])),
+        *noise(0 if is_unbroken else rng.choice([0, 0, 1] if special else [0, 1, 2])),
         *special,
         *add,
-        *noise(rng.choice([0, 0, 1])),
+        *noise(0 if is_unbroken else rng.choice([0, 0, 1])),
         rng.choice(["y = ", "y = ", "y = ", "h = "]) + rng.choice(ACTIVATIONS).format("y"),
         *noise(2),
         "return " + rng.choice(["y", "y * 2", "y, h", "y, x"]),
@@ -313,7 +316,9 @@ LAYOUTS = [
 
 
 def refuse_what_crashes_torch(loss):
-    """torch 2.13's group norm does in channels last, where its input needs no gradient."""
+    """Before 2.14, its group norm does in channels last, where the input needs no gradient."""
+    if torch.__version__ >= "2.14":
+        return
     to_do, seen = [loss.grad_fn], {None}
     for node in to_do:
         if node not in seen:
@@ -388,23 +393,23 @@ def compare_layouts(seed, rewrite):
     return True
 
 
-def compare(seed, rewrite, steps=4):
+def compare(seed, rewrite, steps=4, is_unbroken=False):
     """Holds `rewrite(model)`, which returns what to call, against the model over a few steps.
 
     A program that torch itself refuses ends there. Returns the number of steps that were compared.
     """
-    original = generate(seed)
+    original, kind = generate(seed, is_unbroken=is_unbroken), not is_unbroken and kind_of(seed)
     model = copy.deepcopy(original)
     SWITCHES.on = False
     call, rng = rewrite(model), random.Random(seed)
     # torch's backward refuses most writes to a norm's input, and so would end those programs.
-    writes = kind_of(seed) in ("ops that may return their input", "writes with no underscore")
+    writes = kind in ("ops that may return their input", "writes with no underscore")
     for done in range(steps):
         training, flag, option, SWITCHES.on, hook = (rng.random() < p for p in (0.75, *[0.3] * 4))
         mode = rng.choice([torch.enable_grad] * 4 + [torch.no_grad, torch.inference_mode])
         if writes and done < steps - 1:
             training, mode = rng.random() < 0.5, torch.no_grad
-        if kind_of(seed) == "layers that become shared":
+        if kind == "layers that become shared":
             training, mode = True, torch.enable_grad
             for each in (original, model) if done == 2 else ():
                 SHARINGS[seed // 14 % len(SHARINGS)](each)
