@@ -165,7 +165,7 @@ def check_budget(seed):
     return report.plans[-1].saved > 0
 
 
-# These write to a tensor between two graphs.
-@seeds(30, (96, 558, 990))
+# These write to a tensor between two graphs, but for the last, which adds one to itself in place.
+@seeds(30, (96, 558, 990, 848))
 def test_a_budget_holds_and_changes_no_bit(seeds):
     assert sum(map(check_budget, seeds)) >= len(seeds) // 4

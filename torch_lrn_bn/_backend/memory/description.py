@@ -140,7 +140,8 @@ class Description:
         for index, placed in enumerate(results):
             content = event.overwritten.get(placed.memory) or event.contents[placed.memory]
             is_ours = facts.is_private or (facts.is_followed and self._may_cross(content))
-            if is_ours and placed.is_whole and content.born == number and content.size:
+            is_alone = event.contents.count(event.contents[placed.memory]) == 1  # unlike in h += h
+            if is_ours and is_alone and placed.is_whole and content.born == number and content.size:
                 origins[content] = _Origin(number, True, index)
         if not origins:
             return
