@@ -23,7 +23,7 @@ constexpr size_t kSharedBytesLimit = 48 * 1024;
 // GPU.
 int multiprocessors();
 
-extern __shared__ __align__(16) unsigned char shared_bytes[];
+extern __shared__ __align__(32) unsigned char shared_bytes[];
 
 template <class T>
 LRN_BN_DEVICE T* shared_memory(size_t byte_offset = 0) {

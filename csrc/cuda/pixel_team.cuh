@@ -1,8 +1,8 @@
 // How a block shares out whole pixels. A team of threads holds one pixel's channels in registers.
 //
-// With packs of N > 1 channels, which takes aligned channels-last data, a team's members are
-// neighbours. Otherwise neighbours take neighbouring pixels. A pixel with more channels than a
-// block can hold is taken in chunks, which each pass loads again.
+// In channels last a team's members are neighbours, and on aligned data they load packs of N > 1
+// channels. Otherwise neighbours take neighbouring pixels. A pixel with more channels than a block
+// can hold is taken in chunks, which each pass loads again.
 #pragma once
 
 #include "cuda/pack.cuh"
@@ -60,9 +60,10 @@ class Member {
   static constexpr int kPacks = kHeld / N;
 
   LRN_BN_DEVICE explicit Member(const TeamPlan& plan) : plan_(plan) {
-    bits = N > 1 ? plan.team() - 1 : kBlock - plan.teams();
-    number = N > 1 ? threadIdx.x & bits : threadIdx.x / plan.teams();
-    team = N > 1 ? threadIdx.x >> plan.team_shift : threadIdx.x & ~bits;
+    const bool are_neighbours = N > 1 || plan.extent.inner == 1;
+    bits = are_neighbours ? plan.team() - 1 : kBlock - plan.teams();
+    number = are_neighbours ? threadIdx.x & bits : threadIdx.x / plan.teams();
+    team = are_neighbours ? threadIdx.x >> plan.team_shift : threadIdx.x & ~bits;
   }
 
   // The channel of a member's ith value, within a chunk.

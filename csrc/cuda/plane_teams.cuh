@@ -27,10 +27,11 @@ LRN_BN_DEVICE void run_on_channel(const typename PlaneWalk<T>::Plan& plan, unsig
 // A team is a power of two, and at most a warp. Past the last channel it finds no packs.
 template <class T, template <class> class Pass>
 __global__ void __launch_bounds__(kBlock, kSweepBlocksPerMultiprocessor)
-    small_planes_kernel(typename PlaneWalk<T>::Plan plan, Pass<T> pass,
+    small_planes_kernel(typename PlaneWalk<T>::Plan plan, Pass<T> pass, Sweep kind,
                         SumPair<Compute<T>>* partials) {
+  const unsigned block = kind == Sweep::kBackwards ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
   const unsigned member = threadIdx.x % plan.team;
-  const unsigned channel = blockIdx.x * (kBlock / plan.team) + threadIdx.x / plan.team;
+  const unsigned channel = block * (kBlock / plan.team) + threadIdx.x / plan.team;
   const bool exists = channel < plan.extent.channels;
   ThreadSums<T> sums;
   run_on_channel(plan, channel, member, pass, coefficients_of(pass, exists ? channel : 0), sums);
@@ -52,7 +53,7 @@ inline bool has_small_lone_planes(const Extent& extent) {
 
 // Its inputs are whole packs.
 template <class T, template <class> class Pass>
-Partials<Compute<T>> sweep_small_planes(const Extent& extent, const Pass<T>& pass,
+Partials<Compute<T>> sweep_small_planes(const Extent& extent, const Pass<T>& pass, Sweep kind,
                                         Context& context) {
   constexpr int kPacksOfAThread = 4;
   int team = 2;  // or a load would use half of a sector
@@ -62,7 +63,7 @@ Partials<Compute<T>> sweep_small_planes(const Extent& extent, const Pass<T>& pas
   SumPair<Compute<T>>* const partials =
       kSets == 0 ? nullptr : scratch<SumPair<Compute<T>>>(context, kSets * extent.channels);
   launch(small_planes_kernel<T, Pass>, {ceil_div(extent.channels, kBlock / team)}, context,
-         PlaneWalk<T>::plan(extent, Sweep::kForwards, team, 1), pass, partials);
+         PlaneWalk<T>::plan(extent, Sweep::kForwards, team, 1), pass, kind, partials);
   return {partials, {kSets > 0, extent.channels, 1}};
 }
 

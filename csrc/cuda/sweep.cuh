@@ -118,7 +118,7 @@ Partials<F> sweep(const Extent& extent, const Pass<T>& pass, Sweep kind, const P
   if (extent.size() == 0) return no_partials<F>(extent.channels);
   if constexpr (Pass<T>::kHasSamples) {
     if (samples == 1 && has_small_lone_planes(extent) && pass.inputs.are_whole_packs()) {
-      return sweep_small_planes(extent, pass, context);
+      return sweep_small_planes(extent, pass, kind, context);
     }
   }
   const Demand demand = {extent, kind, larger<int64_t>(wave_of_blocks() / samples, 1),

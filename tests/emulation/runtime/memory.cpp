@@ -13,7 +13,7 @@
 
 namespace lrn_bn::cuda {
 // Twice the limit, so that an overrun still lands where it is recognised.
-alignas(16) unsigned char shared_bytes[2 * kSharedBytesLimit];
+alignas(32) unsigned char shared_bytes[2 * kSharedBytesLimit];
 }  // namespace lrn_bn::cuda
 
 namespace emulation {
