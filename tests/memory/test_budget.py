@@ -544,3 +544,112 @@ def test_a_tensor_that_passes_between_graphs_is_computed_again_unless_it_was_wri
     torch.testing.assert_close(*results, rtol=0, atol=0)
     assert peak <= plan().peak
     assert writes_at_once or unwritten < 12 * x.nbytes  # as many pass between its graphs
+
+
+@torch.compiler.disable
+def written_and_raised(y):
+    y.data[0].neg_()
+    return y + 1
+
+
+@torch.compiler.disable
+def written_and_made_a_parameter(y):
+    y.data[0].neg_()
+    return nn.Parameter(y.detach())
+
+
+@torch.compiler.disable
+def offloaded(y):
+    values = y.detach().clone()
+    y.untyped_storage().resize_(0)
+    return values
+
+
+@torch.compiler.disable
+def restore(y, values):
+    y.untyped_storage().resize_(values.nbytes)
+    y.data.copy_(values)
+
+
+@torch.compiler.disable
+def is_an_odd_step():
+    return len(STEPS) % 2 == 1
+
+
+STEPS = []
+
+
+def writing_to_what_no_graph_takes(parts, x):
+    return parts[1](written_and_raised(parts[0](x).tanh())).sin()
+
+
+def writing_to_what_becomes_a_parameter(parts, x):
+    z = (y := parts[0](x).tanh()) + 1
+    return parts[1](written_and_made_a_parameter(y)).sin() + z
+
+
+def writing_after_the_last_reader(parts, x):
+    y = parts[0](x)
+    torch._dynamo.graph_break()
+    z = parts[1](y)
+    written_and_raised(y)
+    return z.sin()
+
+
+def assigning_to_a_skip(parts, x):
+    torch.compiler.disable(assign)(y := parts[0](x))
+    z = parts[1](y).sin()
+    torch._dynamo.graph_break()
+    return parts[1](z).sin() + y
+
+
+def offloading(parts, x):
+    z = (y := parts[0](x).tanh()) + 1
+    values = offloaded(y)
+    z = parts[1](z + torch.zeros_like(y)).sin()
+    restore(y, values)
+    return z
+
+
+def going_two_ways_by_turns(parts, x):
+    y = parts[0](x).tanh()
+    return parts[1](y + 1).sin() if is_an_odd_step() else parts[1](y).sin()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        writing_to_what_no_graph_takes,
+        writing_to_what_becomes_a_parameter,
+        writing_after_the_last_reader,
+        assigning_to_a_skip,
+        offloading,
+        going_two_ways_by_turns,
+    ],
+)
+def test_what_goes_on_between_graphs_changes_no_bit_and_is_planned_for(function, monkeypatch):
+    model, x = Network(lambda: Call(function, conv(), conv()), 3), torch.randn(SHAPE)
+    gradients = {None: [], "least": []}
+    for budget, found in gradients.items():
+        call = compiled(model, budget)
+        STEPS.clear()
+        for number in range(5):
+            STEPS.append(number)
+            model.zero_grad()
+            is_settled = budget is not None and number > 2
+            if is_settled:
+                monkeypatch.setattr(planner, "plan_within", lambda *_: pytest.fail("planned again"))
+            peak = peak_bytes(partial(step, call, x))
+            assert not is_settled or peak <= plan().peak
+            found.append([p.grad for p in model.parameters()])
+    torch.testing.assert_close(*gradients.values(), rtol=0, atol=0)
+
+
+def test_a_write_is_planned_for_though_its_first_call_has_no_backward_pass(request):
+    request.addfinalizer(WRITES.clear)
+    model, x = Network(lambda: Call(passing_on, conv(), conv())), torch.randn(SHAPE)
+    step(call := compiled(model, "least"), x)
+    WRITES.append(lambda y: y.data.neg_())
+    call(x)
+    peak, _ = measure(model, call, x)
+    assert peak <= plan().peak <= 1.2 * peak

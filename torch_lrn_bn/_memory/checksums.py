@@ -9,8 +9,9 @@ from .. import _compat, _native  # noqa: F401  (the second defines the op)
 
 _BYTES_IN_PART, _MOST_PARTS = 64 << 10, 512  # as in csrc/ops/checksum.cpp
 _CHANGED = (
-    "save_memory() cannot compute an output again: it or its input was written to where "
-    "autograd does not see it, as through .data, a collective or NumPy. Write to a clone instead."
+    "save_memory or memory_budget cannot compute an output again: it or its input was written to "
+    "where autograd does not see it, as through .data, a collective or NumPy. Write to a clone "
+    "instead."
 )
 
 

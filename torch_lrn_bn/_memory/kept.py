@@ -94,9 +94,13 @@ class KeptMemory(Kept):
         """By the version counter alone."""
         if version_of(self.tensor) != self.version:
             return Fate.CHANGED
+        return Fate.OPEN if self.is_within_reach() else Fate.SEALED
+
+    def is_within_reach(self) -> bool:
+        """Of the model."""
         storage = self.tensor.untyped_storage()
         ours = sum(kept._is_private for kept in _keepers.by_storage.get(storage, ()))
-        return Fate.SEALED if _compat.tensors_on(storage) == ours else Fate.OPEN
+        return _compat.tensors_on(storage) != ours
 
 
 class Checked(KeptMemory):

@@ -69,14 +69,16 @@ class _Made(NamedTuple):
     served: list[weakref.ref[Packed]]  # what ops have saved of it
 
 
-class _Seal(NamedTuple):
-    """A memory as it left its graph."""
+class _Seal:
+    """Holds a memory that has left its graph, for as long as the model can write to it."""
 
-    version: int
-    checksum: Tensor
+    def __init__(self, tensor: Tensor) -> None:
+        self.memory, self._checksum = KeptMemory(tensor, Holder.OTHER), _checksum_of(tensor)
 
-    def fits(self, tensor: Tensor) -> bool:
-        return version_of(tensor) == self.version and _checksum_of(tensor).equal(self.checksum)
+    def is_broken(self) -> bool:
+        tensor = self.memory.tensor
+        is_counted = version_of(tensor) != self.memory.version
+        return is_counted or not _checksum_of(tensor).equal(self._checksum)
 
 
 class Run:
@@ -85,7 +87,7 @@ class Run:
     def __init__(self) -> None:
         self._orders: Mapping[fx.Node, Order] = {}
         self._made = weakref.WeakKeyDictionary[UntypedStorage, _Made]()
-        self._seals = weakref.WeakKeyDictionary[UntypedStorage, _Seal]()
+        self.seals: dict[UntypedStorage, _Seal] = {}
 
     def graph(
         self, function: Callable[..., object], orders: Mapping[fx.Node, Order], *inputs: object
@@ -97,26 +99,36 @@ class Run:
         """As a graph ends: those that have a recipe, or all that a plan could give one."""
         for y in _ordinary(items_in(outputs, Tensor)) if is_learning or self._made else ():
             storage = y.untyped_storage()
-            if is_learning or (storage in self._made and storage not in self._seals):
-                self._seals[storage] = _Seal(version_of(y), _checksum_of(y))
+            if is_learning or (storage in self._made and storage not in self.seals):
+                self.seals[storage] = _Seal(y)
 
-    def written_among(self, inputs: Sequence[object]) -> list[Tensor]:
-        """As a graph begins. What has been written to since its seal has no recipe any more."""
-        written = []
-        for x in _ordinary(inputs) if self._seals or self._made else ():
-            seal = self._seals.get(storage := x.untyped_storage())
-            if storage in self._made if seal is None else not seal.fits(x):
-                self._keep(x)
-                written.append(x)
+    def written(self, inputs: Sequence[object] | None) -> list[UntypedStorage]:
+        """Checks a graph's inputs and what the model has let go of, or else all, for the last time.
+
+        What has been written to has no recipe any more.
+        """
+        if not (self.seals or self._made):
+            return []
+        taken = {x.untyped_storage() for x in _ordinary(inputs or ())}
+        written = [each for each in taken - self.seals.keys() if self._made.pop(each, None)]
+        for storage, seal in list(self.seals.items()):
+            is_last = inputs is None or not seal.memory.is_within_reach()
+            if (is_last or storage in taken) and seal.is_broken():
+                self._keep(seal.memory.tensor)
+                self.seals[storage] = _Seal(seal.memory.tensor)
+                written.append(storage)
+            if is_last:
+                del self.seals[storage]
         return written
 
     def _keep(self, tensor: Tensor) -> None:
         """After a write that autograd has not seen, stock's backward reads the new values."""
-        self._seals.pop(tensor.untyped_storage(), None)
         made = self._made.pop(tensor.untyped_storage(), None)
-        for reference in made.served if made and made.recipes[0].is_shown_by(tensor) else ():
+        if made is None or not (made.recipes[0].is_shown_by(tensor) and _has_its_memory(tensor)):
+            return
+        for reference in made.served:
             if (packed := reference()) is not None and isinstance(packed.source, Use):
-                packed.source = Kept(tensor.detach().as_strided(*packed.source.view))
+                packed.source = Kept(tensor.as_strided(*packed.source.view))
 
     def call(
         self, node: fx.Node, function: Callable[..., object], args: Any, kwargs: Any
@@ -187,7 +199,7 @@ class Run:
         share = Share(output.nbytes)
         recipes = [Recipe(output, compute, sources, None, share) for sources in inputs]
         self._made[output.untyped_storage()] = _Made(value, recipes, [])
-        self._seals.pop(output.untyped_storage(), None)
+        self.seals.pop(output.untyped_storage(), None)
 
     def _serve(self, listener: Listener, versions: Versions) -> None:
         """What the call has saved."""
@@ -204,8 +216,12 @@ class Run:
 
 
 def _ordinary(values: Sequence[object]) -> list[Tensor]:
-    tensors = (x for x in values if type(x) is Tensor and is_ordinary(x))
-    return [x for x in tensors if x.numel() and not x.is_meta]
+    return [x for x in values if isinstance(x, Tensor) and is_ordinary(x) and x.numel()]
+
+
+def _has_its_memory(tensor: Tensor) -> bool:
+    """Offloading frees a storage while its tensors live on."""
+    return tensor.untyped_storage().nbytes() > 0 or not tensor.numel()
 
 
 def _checksum_of(tensor: Tensor) -> Tensor:
@@ -213,6 +229,8 @@ def _checksum_of(tensor: Tensor) -> Tensor:
 
 
 def _kept(tensor: Tensor, how: Holding) -> Kept | Use | None:
+    if not _has_its_memory(tensor):
+        return None
     if how is Holding.PLAIN:
         return use_of(tensor) or KeptMemory(tensor, Holder.OTHER)
     if how is Holding.COPY:

@@ -31,12 +31,13 @@ from ..._memory.tally import Notice
 from ..overlap import Graph
 from ..values import value_of
 from . import planner
-from .calls import Orders, Stop, remember, report_of, running_call
+from .calls import remember, report_of, running_call
 from .facts import facts_of, facts_of_stock
 from .joining import describe
 from .probes import apart
 from .schedule import Schedule
 from .splits import split_casts, split_dropouts
+from .stops import Orders, Stop
 from .visits import Observer, Program, Visit
 
 _UNKNOWN_SIZES = "memory_budget has to guess at tensors whose sizes depend on the values of others"
@@ -156,9 +157,8 @@ class Planned:
         shapes = tuple((x.shape, x.stride()) if isinstance(x, Tensor) else x for x in chosen)
         is_whole = is_whole and call.is_alone and not call.stops
         given = range(len(inputs)) if is_whole else self._state
-        call.look_for_writes(inputs)
         stop = call.arrive(
-            self._firsts, (self, shapes), lambda: self._visit(call.observer, inputs, given)
+            self._firsts, (self, shapes), inputs, lambda: self._visit(call.observer, inputs, given)
         )
         if call.is_learning and is_whole:
             call.plan()

@@ -8,29 +8,28 @@ next time. A graph that is the whole call is planned at once.
 import functools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from ... import _compat
 from ..._graph.backend_report import record_plan
 from ..._graph.report import PlanReport
 from ..._memory.budget import Budget
 from ..._memory.calls import items_in
-from ..._memory.orders import Order, Run
+from ..._memory.orders import Run
 from . import planner
 from .description import Description
 from .joining import describe
 from .probes import apart
 from .schedule import Moments, Schedule
+from .stops import Stop, next_fork, note_forks
 from .visits import Lifetimes, Observer, Output, Visit
 
 _Item = TypeVar("_Item")
-Orders = Mapping[fx.Node, Order]
 _MOST_BRANCHES = 256  # sets of shapes that are remembered at each point
 # For small tensors that no plan counts. On CUDA, cuDNN also takes more where more is free.
 _MARGINS = {False: 1.01, True: 1.10}
@@ -44,18 +43,6 @@ def remember(known: dict[Hashable, _Item], key: Hashable, item: _Item) -> None:
     known[key] = item
 
 
-@dataclass(eq=False)
-class Stop:
-    """A graph, with its shapes, at one point of a call."""
-
-    visit: Visit
-    orders: Orders = field(default_factory=dict)
-    again: Sequence[Moments] = ()  # the plan for its values, in moments before the step's end
-    report: PlanReport | None = None  # if a call has ended here
-    written: set[int] = field(default_factory=set)  # the outputs that code after it writes to
-    next: dict[Hashable, "Stop"] = field(default_factory=dict)
-
-
 class Call:
     """Of a compiled model or function."""
 
@@ -65,32 +52,35 @@ class Call:
         self.run = Run()
         self._new: list[tuple[dict[Hashable, Stop], Hashable, Stop]] = []
         self._in_use: set[Output] | None = None
-        self.is_planned = self.is_alone = self._has_a_new_write = False
+        self.is_learning = self.is_planned = self.is_alone = False
 
-    @property
-    def is_learning(self) -> bool:
-        return bool(self._new) or self._has_a_new_write
-
+    @_compat.never_a_compiled_frame
     def end(self) -> None:
+        self._look_for_writes(None)
         self._in_use, self.run = self.observer.outputs_in_use(), Run()
 
-    def look_for_writes(self, inputs: Sequence[object]) -> None:
+    def _look_for_writes(self, inputs: Sequence[object] | None) -> None:
         """What is written to between graphs has to be kept, so the plan must count it."""
-        for tensor in self.run.written_among(inputs):
-            if (output := self.observer.output_in(tensor)) is not None:
-                written = self.stops[output[0]].written
-                self._has_a_new_write |= output[1] not in written
-                written.add(output[1])
+        for storage in self.run.written(inputs):
+            if (output := self.observer.output_in(storage)) is not None:
+                (maker := self.stops[output[0]]).keep(output[1], written_before=len(self.stops))
+                self.is_learning |= maker.is_outdated
 
     def arrive(
-        self, firsts: dict[Hashable, Stop], key: Hashable, visit: Callable[[], Visit]
+        self,
+        firsts: dict[Hashable, Stop],
+        key: Hashable,
+        inputs: Sequence[object],
+        visit: Callable[[], Visit],
     ) -> Stop:
+        self._look_for_writes(inputs)
         known = self.stops[-1].next if self.stops else firsts
-        key = (key, self.observer.moved_outputs())
+        key = (key, self.observer.note_arrival())
         if (stop := known.get(key)) is None:
-            stop = Stop(visit())
+            stop = Stop(visit(), is_outdated=True)
             self._new.append((known, key, stop))
         self.stops.append(stop)
+        self.is_learning |= stop.is_outdated
         if stop.report is not None:
             record_plan(self.stops[0].visit.program.name, stop.report)
         return stop
@@ -98,22 +88,25 @@ class Call:
     def leave(self, outputs: object) -> None:
         self.observer.note_outputs(len(self.stops) - 1, outputs)
         self.run.seal(outputs, self.is_learning)
-        for tensor in items_in(outputs, Tensor) if self.is_learning else ():
+        for tensor in items_in(outputs, Tensor) if self.is_learning or self.run.seals else ():
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(self._as_backward_begins)
 
     @_compat.never_a_compiled_frame
     def _as_backward_begins(self, _: object) -> None:
+        self._look_for_writes(None)  # if that is within the call
         if self.is_learning:
             self.is_planned = True
             self.plan()
 
     def plan(self) -> None:
-        """A plan that was made for other calls with the same beginning only gets leaner."""
-        new, self._new, self._has_a_new_write = self._new, [], False
+        new, self._new, self.is_learning = self._new, [], False
+        note_forks(self.stops)
         in_use = self.observer.outputs_in_use() if self._in_use is None else self._in_use
-        written = [(at, index) for at, stop in enumerate(self.stops) for index in stop.written]
-        lifetimes = self.observer.lifetimes(in_use)._replace(written=written)
+        kept = {
+            (at, n): last for at, stop in enumerate(self.stops) for n, last in stop.kept.items()
+        }
+        lifetimes = self.observer.lifetimes(in_use)._replace(kept=kept)
         apart(functools.partial(_plan, self.stops, lifetimes, self.budget))
         for known, key, stop in new:
             remember(known, key, stop)
@@ -145,7 +138,10 @@ def _plan(stops: Sequence[Stop], lifetimes: Lifetimes, budget: Budget) -> None:
         stock = describe(visits, lifetimes, of_stock=True).step
         size = int(budget.share * max(Schedule(stock, [()] * len(stock.values)).memory()))
     margin = _MARGINS[any(e.form.device.type != "cpu" for v in description.events for e in v.edges)]
-    earlier = [tuple(end - moment for moment in again) for stop in stops for again in stop.again]
+    earlier: list[Moments] = []
+    for position, stop in enumerate(stops):
+        shared = description.moments_until(next_fork(stops, position))
+        earlier += (tuple(end - at for at in again if end - at in shared) for again in stop.again)
     plan = planner.plan_within(step, 0 if size is None else int(size / margin), earlier)
     schedule = Schedule(step, plan)
     memory = schedule.memory()
@@ -159,10 +155,9 @@ def _plan(stops: Sequence[Stop], lifetimes: Lifetimes, budget: Budget) -> None:
         )
     orders = description.orders(plan)
     for position, stop in enumerate(stops):
-        stop.orders = orders.get(position, {})
-        own = description.moments_until(position)  # other graphs may follow next time
+        stop.orders, stop.is_outdated = orders.get(position, {}), False
         plans = (plan[value] for value in description.values_of(position))
-        stop.again = [tuple(end - moment for moment in again if moment in own) for again in plans]
+        stop.again = [tuple(end - moment for moment in again) for again in plans]
     stops[-1].report = report_of(description, schedule, peak, size)
 
 

@@ -157,8 +157,8 @@ class Description:
 
     def _may_cross(self, content: Content) -> bool:
         is_shared = content.outlives_the_call or content in self._astray
-        is_written = content.is_written_between_graphs or content in self._written
-        return self._crosses_graphs and not (is_shared or is_written)
+        is_kept = is_shared or content.must_be_kept or content in self._written
+        return self._crosses_graphs and not is_kept
 
     def _holding(self, event: Event, operand: int, size: int) -> Holding:
         """How a recipe of that size gets an operand."""
@@ -175,7 +175,7 @@ class Description:
             return Holding.COPY
         if content in self._origins and content not in self._needs:
             return Holding.RECIPE
-        if is_private or content in self._written:
+        if is_private or content in self._written or event.position < content.written_before:
             return Holding.NONE
         # Stock's backward needs these unchanged as well, so a change may be an error.
         if self._repeats_products:

@@ -86,8 +86,9 @@ def describe(
     ]
     for sketch in final:
         sketch.memory.content.outlives_the_call = True
-    for name in lifetimes.written:
-        outputs[name].memory.content.is_written_between_graphs = True
+    for name, position in lifetimes.kept.items():
+        content = outputs[name].memory.content
+        content.must_be_kept, content.written_before = True, max(content.written_before, position)
     edges = list(dict.fromkeys(sketch.edge for sketch in final))
     return Description(
         forward.events, edges, not of_stock, repeats_products, lifetimes.keeps_weights

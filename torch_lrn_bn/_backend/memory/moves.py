@@ -6,7 +6,7 @@ from bisect import bisect_right, insort
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .schedule import Moments, Schedule, Span, resident, rise, spans_of
+from .schedule import Moments, Schedule, Span, at_needs, resident, rise, spans_of
 
 _LONGEST_CASCADE = 128  # values; it keeps planning linear in the size of the graph
 
@@ -77,10 +77,7 @@ class Move:
                 insort(again, need)
         if needs and not value.can_keep and needs[0] not in again:
             insort(again, needs[0])
-        firsts: dict[int, int] = {}  # it is computed no earlier than it is needed
-        for need in needs:
-            firsts.setdefault(bisect_right(again, need), need)
-        return tuple(need for stretch, need in firsts.items() if stretch)
+        return at_needs(again, needs)
 
     def changes(self) -> list[tuple[int, int]]:
         """Pairs of a moment, and bytes by which the memory differs from there on."""

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .moves import Move, Way
-from .schedule import Moments, Plan, Schedule, Step
+from .schedule import Moments, Plan, Schedule, Step, fitted
 
 Cut = tuple[int, int]  # a value, and a moment at which to compute it again
 _MOST_WORK = 2.0  # that runs again, in forward passes
@@ -26,10 +26,7 @@ class _Search:
     """
 
     def __init__(self, step: Step, start: Plan = (), roof: Tensor | None = None) -> None:
-        plan = [*start, *[()] * (len(step.values) - len(start))]
-        plan = [
-            again if v.cost is not None else () for again, v in zip(plan, step.values, strict=False)
-        ]
+        plan = fitted(step, start)
         self.schedule, self._settled, self._roof = Schedule(step, plan), plan, roof
         self.memory = torch.tensor(self.schedule.memory())
         self.cost = self.schedule.cost()

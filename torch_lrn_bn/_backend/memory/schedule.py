@@ -40,6 +40,14 @@ class Step(NamedTuple):
 Plan = Sequence[Moments]  # for each value
 
 
+def at_needs(again: Sequence[int], needs: Moments) -> Moments:
+    """A value is computed no earlier than it is needed."""
+    firsts: dict[int, int] = {}
+    for need in needs:
+        firsts.setdefault(bisect_right(again, need), need)
+    return tuple(need for stretch, need in firsts.items() if stretch)
+
+
 def spans_of(value: Value, again: Moments, needs: Iterable[int]) -> tuple[Span, ...]:
     """The original's span, and then one for each time that it is computed again."""
     ends = [value.forward[1], *again]
@@ -79,6 +87,16 @@ def readers_of(step: Step) -> list[list[int]]:
         for source in value.inputs:
             readers[source].append(index)
     return readers
+
+
+def fitted(step: Step, start: Plan) -> Plan:
+    """What remains of a plan that was made for a step with the same beginning."""
+    plan, readers = [*start, *[()] * (len(step.values) - len(start))], readers_of(step)
+    for index, value in reversed(list(enumerate(step.values))):
+        needs = tuple(sorted({*value.needs}.union(*(plan[reader] for reader in readers[index]))))
+        again = plan[index] if value.can_keep else sorted({*plan[index], *needs[:1]})
+        plan[index] = () if value.cost is None else at_needs(again, needs)
+    return plan[: len(step.values)]
 
 
 class Schedule:

@@ -26,7 +26,8 @@ class Content:
     last_use: int = 0
     is_parameter: bool = False
     outlives_the_call: bool = False
-    is_written_between_graphs: bool = False
+    must_be_kept: bool = False
+    written_before: int = 0  # the position of a graph, if code between graphs writes to it
 
 
 @dataclass(eq=False)

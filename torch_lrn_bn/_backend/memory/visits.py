@@ -50,12 +50,17 @@ class Visit(NamedTuple):
     inputs: Sequence[object]  # with a `Seen` for each tensor
     gap: Gap = Gap((), (), ())
 
+    def outputs_taken(self) -> list[Output]:
+        """Of earlier graphs."""
+        seen = (x for x in (*self.inputs, *self.gap.operands) if isinstance(x, Seen))
+        return [x.memory for x in seen if isinstance(x.memory, tuple)]
+
 
 class Lifetimes(NamedTuple):
     in_use: Container[Output] = ()  # beyond the call
     ends: Mapping[Hashable, int] = {}  # by output: a graph before which the program let go of it
     keeps_weights: bool = True  # FSDP frees a graph's weights until its own backward pass
-    written: Sequence[Output] = ()  # to, between graphs
+    kept: Mapping[Output, int] = {}  # as `Stop.kept`
 
 
 class Observer:
@@ -68,6 +73,7 @@ class Observer:
         self._edges: dict[tuple[int, int], Seen] = {}  # by sequence number and output
         self._walked: set[int] = set()
         self._outputs: dict[Output, weakref.ref[Tensor]] = {}  # that may still be in use
+        self._moved: set[Output] = set()
         self._ends: dict[Hashable, int] = {}
         self._weights: list[weakref.ref[UntypedStorage]] = []
         self._position = 0
@@ -88,18 +94,24 @@ class Observer:
             self._edges[_compat.sequence_number(tensor.grad_fn), tensor.output_nr] = seen
         return replace(seen, size=size)
 
-    def output_in(self, tensor: Tensor) -> Output | None:
-        """The one that its memory was made for."""
-        name = self._memories.get(tensor.untyped_storage())
+    def output_in(self, storage: UntypedStorage) -> Output | None:
+        """The one that it was made for."""
+        name = self._memories.get(storage)
         return name if isinstance(name, tuple) else None
 
     def _has_moved(self, tensor: Tensor) -> bool:
         """Of a named one, as by an assignment to its `data`."""
         return self._memories.get(tensor.untyped_storage(), ...) != self._tensors[tensor].memory
 
-    def moved_outputs(self) -> tuple[Output, ...]:
+    def note_arrival(self) -> frozenset[Output]:
+        """At any graph. Returns the outputs that have moved since the last one."""
+        for output in self._outputs.keys() - self.outputs_in_use():
+            self._ends[output] = self._position
+            del self._outputs[output]
         tensors = ((output, reference()) for output, reference in self._outputs.items())
-        return tuple(output for output, y in tensors if y is not None and self._has_moved(y))
+        moved = {output for output, y in tensors if y is not None and self._has_moved(y)}
+        new, self._moved = moved - self._moved, moved | self._moved
+        return frozenset(new)
 
     def outputs_in_use(self) -> set[Output]:
         return {output for output, tensor in self._outputs.items() if tensor() is not None}
@@ -126,9 +138,6 @@ class Observer:
 
     def see(self, inputs: Sequence[object], given: Container[int]) -> tuple[list[object], Gap]:
         """A graph's inputs, as it is about to run. The call has not made those at `given`."""
-        for output in self._outputs.keys() - self.outputs_in_use():
-            self._ends[output] = self._position
-            del self._outputs[output]
         seen, results, moved, roots = list(inputs), list[Seen](), list[Seen](), list[Node]()
         for index, x in enumerate(inputs):
             if not isinstance(x, Tensor):
