@@ -163,20 +163,25 @@ def test_the_convolutions_that_are_admitted(seeds):
     assert not {case: error for case, error in errors.items() if error > 1}
 
 
-@pytest.mark.parametrize(("size", "is_changed"), [(7, False), (14, True)])
-def test_the_depthwise_convolution_whose_weight_gradient_torch_gets_wrong(size, is_changed):
+def check_convolution(function, *inputs):
+    """Returns whether the backend has changed the layout."""
     torch.compiler.reset()
     tlb.backend_report(clear=True)
-    function = partial(F.conv3d, stride=2, padding=3, groups=32)
     compiled = torch.compile(
         lambda *a: function(*a), backend="torch_lrn_bn", options={"channels_last": True}
     )
-    inputs = torch.randn(2, 32, size, size, size), torch.randn(32, 1, 7, 7, 7)
     expected = results(function, *(x.double() for x in inputs))
     torch.testing.assert_close(
         results(compiled, *inputs), expected, rtol=0, atol=1e-3, check_dtype=False
     )
-    assert bool(tlb.backend_report().regions) == is_changed
+    return bool(tlb.backend_report().regions)
+
+
+@pytest.mark.parametrize(("size", "is_changed"), [(7, False), (14, True)])
+def test_the_depthwise_convolution_whose_weight_gradient_torch_gets_wrong(size, is_changed):
+    function = partial(F.conv3d, stride=2, padding=3, groups=32)
+    inputs = torch.randn(2, 32, size, size, size), torch.randn(32, 1, 7, 7, 7)
+    assert check_convolution(function, *inputs) == is_changed
 
 
 @pytest.mark.parametrize(
@@ -190,15 +195,6 @@ def test_the_depthwise_convolution_whose_weight_gradient_torch_gets_wrong(size, 
     ],
 )
 def test_strided_kernels_of_one_value(shape, kernel, stride, is_changed):
-    torch.compiler.reset()
-    tlb.backend_report(clear=True)
     function = partial(F.conv2d if len(kernel) == 2 else F.conv3d, stride=stride)
-    compiled = torch.compile(
-        lambda *a: function(*a), backend="torch_lrn_bn", options={"channels_last": True}
-    )
     inputs = torch.randn(shape), torch.randn(24, shape[1], *kernel)
-    expected = results(function, *(x.double() for x in inputs))
-    torch.testing.assert_close(
-        results(compiled, *inputs), expected, rtol=0, atol=1e-3, check_dtype=False
-    )
-    assert bool(tlb.backend_report().regions) == is_changed
+    assert check_convolution(function, *inputs) == is_changed
