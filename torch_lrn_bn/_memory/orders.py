@@ -87,7 +87,7 @@ class Run:
     def __init__(self) -> None:
         self._orders: Mapping[fx.Node, Order] = {}
         self._made = weakref.WeakKeyDictionary[UntypedStorage, _Made]()
-        self.seals: dict[UntypedStorage, _Seal] = {}
+        self._seals: dict[UntypedStorage, _Seal] = {}
 
     def graph(
         self, function: Callable[..., object], orders: Mapping[fx.Node, Order], *inputs: object
@@ -99,26 +99,29 @@ class Run:
         """As a graph ends: those that have a recipe, or all that a plan could give one."""
         for y in _ordinary(items_in(outputs, Tensor)) if is_learning or self._made else ():
             storage = y.untyped_storage()
-            if is_learning or (storage in self._made and storage not in self.seals):
-                self.seals[storage] = _Seal(y)
+            if is_learning or (storage in self._made and storage not in self._seals):
+                self._seals[storage] = _Seal(y)
+
+    def sealed(self) -> list[Tensor]:
+        return [seal.memory.tensor for seal in self._seals.values()]
 
     def written(self, inputs: Sequence[object] | None) -> list[UntypedStorage]:
         """Checks a graph's inputs and what the model has let go of, or else all, for the last time.
 
         What has been written to has no recipe any more.
         """
-        if not (self.seals or self._made):
+        if not (self._seals or self._made):
             return []
         taken = {x.untyped_storage() for x in _ordinary(inputs or ())}
-        written = [each for each in taken - self.seals.keys() if self._made.pop(each, None)]
-        for storage, seal in list(self.seals.items()):
+        written = [each for each in taken - self._seals.keys() if self._made.pop(each, None)]
+        for storage, seal in list(self._seals.items()):
             is_last = inputs is None or not seal.memory.is_within_reach()
             if (is_last or storage in taken) and seal.is_broken():
                 self._keep(seal.memory.tensor)
-                self.seals[storage] = _Seal(seal.memory.tensor)
+                self._seals[storage] = _Seal(seal.memory.tensor)
                 written.append(storage)
             if is_last:
-                del self.seals[storage]
+                del self._seals[storage]
         return written
 
     def _keep(self, tensor: Tensor) -> None:
@@ -199,7 +202,7 @@ class Run:
         share = Share(output.nbytes)
         recipes = [Recipe(output, compute, sources, None, share) for sources in inputs]
         self._made[output.untyped_storage()] = _Made(value, recipes, [])
-        self.seals.pop(output.untyped_storage(), None)
+        self._seals.pop(output.untyped_storage(), None)
 
     def _serve(self, listener: Listener, versions: Versions) -> None:
         """What the call has saved."""

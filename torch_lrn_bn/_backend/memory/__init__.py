@@ -163,11 +163,13 @@ class Planned:
         if call.is_learning and is_whole:
             call.plan()
         orders = self._lean_orders(shapes, inputs) if call.is_learning else stop.orders
-        with Block() if orders or call.is_learning else contextlib.nullcontext():
+        if not (has_hooks := bool(orders) or call.is_learning):
+            call.observer.note_no_hooks(inputs)
+        with Block() if has_hooks else contextlib.nullcontext():
             outputs = self._run(Run() if call.is_learning else call.run, orders, inputs)
         if not is_whole:
             call.observer.note_weights(inputs)
-        call.leave(outputs)
+        call.leave(outputs, is_whole)
         return outputs
 
     def _lean_orders(self, shapes: Hashable, inputs: Sequence[object]) -> Orders:

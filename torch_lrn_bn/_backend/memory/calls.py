@@ -26,7 +26,7 @@ from .description import Description
 from .joining import describe
 from .probes import apart
 from .schedule import Moments, Schedule
-from .stops import Stop, next_fork, note_forks
+from .stops import Stop, Way
 from .visits import Lifetimes, Observer, Output, Visit
 
 _Item = TypeVar("_Item")
@@ -52,6 +52,7 @@ class Call:
         self.run = Run()
         self._new: list[tuple[dict[Hashable, Stop], Hashable, Stop]] = []
         self._in_use: set[Output] | None = None
+        self._backward_pass: int | None = None
         self.is_learning = self.is_planned = self.is_alone = False
 
     @_compat.never_a_compiled_frame
@@ -75,7 +76,7 @@ class Call:
     ) -> Stop:
         self._look_for_writes(inputs)
         known = self.stops[-1].next if self.stops else firsts
-        key = (key, self.observer.note_arrival())
+        key = (key, self.observer.note_arrival(inputs))
         if (stop := known.get(key)) is None:
             stop = Stop(visit(), is_outdated=True)
             self._new.append((known, key, stop))
@@ -85,31 +86,39 @@ class Call:
             record_plan(self.stops[0].visit.program.name, stop.report)
         return stop
 
-    def leave(self, outputs: object) -> None:
+    def leave(self, outputs: object, is_whole: bool) -> None:
         self.observer.note_outputs(len(self.stops) - 1, outputs)
         self.run.seal(outputs, self.is_learning)
-        for tensor in items_in(outputs, Tensor) if self.is_learning or self.run.seals else ():
+        for tensor in () if is_whole else items_in(outputs, Tensor):
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(self._as_backward_begins)
 
     @_compat.never_a_compiled_frame
     def _as_backward_begins(self, _: object) -> None:
-        self._look_for_writes(None)  # if that is within the call
-        if self.is_learning:
+        if self._backward_pass == (current := _compat.backward_pass_id()):
+            return
+        self._backward_pass = current
+        self._look_for_writes(self.run.sealed())  # there are some if the call is still running
+        is_new = not self.is_planned and self._returned() not in self.stops[-1].endings
+        if self.is_learning or is_new:
             self.is_planned = True
             self.plan()
 
-    def plan(self) -> None:
-        new, self._new, self.is_learning = self._new, [], False
-        note_forks(self.stops)
+    def _returned(self) -> frozenset[Output]:
+        """An output that autograd may have saved is in use either way, so earlier calls tell."""
         in_use = self.observer.outputs_in_use() if self._in_use is None else self._in_use
-        kept = {
-            (at, n): last for at, stop in enumerate(self.stops) for n, last in stop.kept.items()
-        }
-        lifetimes = self.observer.lifetimes(in_use)._replace(kept=kept)
-        apart(functools.partial(_plan, self.stops, lifetimes, self.budget))
+        unclear = self.observer.given_to_autograd
+        return frozenset(o for o in in_use if o not in unclear or o[1] in self.stops[o[0]].returned)
+
+    def plan(self) -> None:
+        """If the budget is out of reach, the other calls' plans stay as they are."""
+        new, self._new, self.is_learning = self._new, [], False
+        way = Way(self.stops, returned := self._returned())
+        lifetimes = self.observer.lifetimes(returned, way.kept)
+        apart(functools.partial(_plan, way, lifetimes, self.budget))
         for known, key, stop in new:
             remember(known, key, stop)
+        way.note_as_planned()
         if report := self.stops[-1].report:
             record_plan(self.stops[0].visit.program.name, report)
 
@@ -130,7 +139,8 @@ def running_call(budget: Budget) -> Call:
     return calls[budget]
 
 
-def _plan(stops: Sequence[Stop], lifetimes: Lifetimes, budget: Budget) -> None:
+def _plan(way: Way, lifetimes: Lifetimes, budget: Budget) -> None:
+    stops = way.stops
     visits = [stop.visit for stop in stops]
     description, size = describe(visits, lifetimes), budget.size
     step, end = description.step, len(description.step.held)
@@ -140,7 +150,7 @@ def _plan(stops: Sequence[Stop], lifetimes: Lifetimes, budget: Budget) -> None:
     margin = _MARGINS[any(e.form.device.type != "cpu" for v in description.events for e in v.edges)]
     earlier: list[Moments] = []
     for position, stop in enumerate(stops):
-        shared = description.moments_until(next_fork(stops, position))
+        shared = description.moments_until(way.next_fork(position))
         earlier += (tuple(end - at for at in again if end - at in shared) for again in stop.again)
     plan = planner.plan_within(step, 0 if size is None else int(size / margin), earlier)
     schedule = Schedule(step, plan)
@@ -155,7 +165,7 @@ def _plan(stops: Sequence[Stop], lifetimes: Lifetimes, budget: Budget) -> None:
         )
     orders = description.orders(plan)
     for position, stop in enumerate(stops):
-        stop.orders, stop.is_outdated = orders.get(position, {}), False
+        stop.orders = orders.get(position, {})
         plans = (plan[value] for value in description.values_of(position))
         stop.again = [tuple(end - moment for moment in again) for again in plans]
     stops[-1].report = report_of(description, schedule, peak, size)

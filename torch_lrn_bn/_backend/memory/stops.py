@@ -12,7 +12,7 @@ from torch import fx
 from ..._graph.report import PlanReport
 from ..._memory.orders import Order
 from .schedule import Moments
-from .visits import Visit
+from .visits import Output, Visit
 
 Orders = Mapping[fx.Node, Order]
 
@@ -29,6 +29,8 @@ class Stop:
     # The outputs that are never computed again. Each has the position of the last graph before
     # which it is written to, or 0.
     kept: dict[int, int] = field(default_factory=dict)
+    returned: set[int] = field(default_factory=set)  # outputs that have outlived a longer call
+    endings: set[frozenset[Output]] = field(default_factory=set)  # what planned calls have returned
     is_a_fork: bool = False
     is_outdated: bool = False
 
@@ -42,23 +44,39 @@ class Stop:
         due = [self]
         while due:
             (stop := due.pop()).is_outdated = True
+            stop.endings.clear()
             due += stop.next.values()
 
 
-def note_forks(path: Sequence[Stop]) -> None:
-    """Where other calls leave this one's path. What it takes from before such a point is kept."""
-    last_fork = -1
-    for position, (stop, following) in enumerate(zip(path, [*path[1:], None], strict=True)):
-        for maker, output in stop.visit.outputs_taken():
-            if maker <= last_fork:
-                path[maker].keep(output)
-        ways = {following, *stop.next.values(), *([None] if stop.report else [])}
-        if len(ways) > 1 and not stop.is_a_fork:
-            stop.is_a_fork = True
-            stop.outdate()
-        last_fork = position if stop.is_a_fork else last_fork
+class Way:
+    """One call's stops, and what its plan must leave alone for the sake of the other calls."""
 
+    def __init__(self, stops: Sequence[Stop], returned: frozenset[Output]) -> None:
+        self.stops, self._returned = stops, returned
+        self.kept = dict.fromkeys(returned, 0)
+        self._forks: list[int] = []
+        for position, (stop, following) in enumerate(zip(stops, [*stops[1:], None], strict=True)):
+            for output in stop.visit.outputs_taken():
+                if self._forks and output[0] <= self._forks[-1]:
+                    self.kept.setdefault(output, 0)
+            self.kept |= {(position, index): last for index, last in stop.kept.items()}
+            if len({following, *stop.next.values(), *([None] if stop.report else [])}) > 1:
+                self._forks.append(position)
 
-def next_fork(path: Sequence[Stop], position: int) -> int:
-    """At or after that position, or else the last one."""
-    return next((at for at in range(position, len(path)) if path[at].is_a_fork), len(path) - 1)
+    def next_fork(self, position: int) -> int:
+        """At or after that position, or else the last one."""
+        return next((at for at in self._forks if at >= position), len(self.stops) - 1)
+
+    def note_as_planned(self) -> None:
+        for stop in map(self.stops.__getitem__, self._forks):
+            if not stop.is_a_fork:
+                stop.is_a_fork = True
+                stop.outdate()
+        for position, index in self.kept:
+            self.stops[position].keep(index)
+        for position, index in self._returned:
+            if position < len(self.stops) - 1:
+                self.stops[position].returned.add(index)
+        for stop in self.stops:
+            stop.is_outdated = False
+        self.stops[-1].endings.add(self._returned)

@@ -73,6 +73,7 @@ class Observer:
         self._edges: dict[tuple[int, int], Seen] = {}  # by sequence number and output
         self._walked: set[int] = set()
         self._outputs: dict[Output, weakref.ref[Tensor]] = {}  # that may still be in use
+        self.given_to_autograd: set[Output] = set()
         self._moved: set[Output] = set()
         self._ends: dict[Hashable, int] = {}
         self._weights: list[weakref.ref[UntypedStorage]] = []
@@ -103,22 +104,33 @@ class Observer:
         """Of a named one, as by an assignment to its `data`."""
         return self._memories.get(tensor.untyped_storage(), ...) != self._tensors[tensor].memory
 
-    def note_arrival(self) -> frozenset[Output]:
-        """At any graph. Returns the outputs that have moved since the last one."""
+    def note_arrival(self, inputs: Sequence[object]) -> Hashable:
+        """At any graph. Returns which outputs it takes, and which have moved since the last one."""
         for output in self._outputs.keys() - self.outputs_in_use():
             self._ends[output] = self._position
             del self._outputs[output]
         tensors = ((output, reference()) for output, reference in self._outputs.items())
         moved = {output for output, y in tensors if y is not None and self._has_moved(y)}
         new, self._moved = moved - self._moved, moved | self._moved
-        return frozenset(new)
+        return self._outputs_among(inputs), frozenset(new)
+
+    def _outputs_among(self, inputs: Sequence[object]) -> tuple[tuple[int, Output], ...]:
+        """Each after its place."""
+        names = {id(y): name for name, ref in self._outputs.items() if (y := ref()) is not None}
+        return tuple(
+            (at, names[id(x)]) for at, x in enumerate(inputs if names else ()) if id(x) in names
+        )
+
+    def note_no_hooks(self, inputs: Sequence[object]) -> None:
+        """Of a graph whose ops save the very tensors that they are given."""
+        self.given_to_autograd.update(output for _, output in self._outputs_among(inputs))
 
     def outputs_in_use(self) -> set[Output]:
         return {output for output, tensor in self._outputs.items() if tensor() is not None}
 
-    def lifetimes(self, in_use: set[Output]) -> Lifetimes:
+    def lifetimes(self, in_use: Container[Output], kept: Mapping[Output, int]) -> Lifetimes:
         storages = (storage for reference in self._weights if (storage := reference()) is not None)
-        return Lifetimes(in_use, self._ends, all(storage.nbytes() for storage in storages))
+        return Lifetimes(in_use, self._ends, all(storage.nbytes() for storage in storages), kept)
 
     def note_weights(self, inputs: Sequence[object]) -> None:
         weights = (x for x in inputs if type(x) is nn.Parameter and x.dim() > 1 and x.numel())
