@@ -4,6 +4,7 @@ import inspect
 import operator
 from collections.abc import Callable
 
+import torch
 from torch import Tensor, fx
 
 from .._ops.norm.steps import IDENTITY, Step, classify
@@ -52,6 +53,8 @@ _OWN_MODULES = (
     *("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg"),
     *("_operator", "builtins", "math"),
 )
+# From torch 2.14 on, Dynamo records `x.T` and its like as these, and no longer as `getattr`.
+_TRANSPOSES = [getattr(torch.ops.aten, name) for name in ("numpy_T", "mT", "matrix_H", "mH")]
 
 
 def name_of_call(node: fx.Node) -> str:
@@ -76,6 +79,8 @@ def is_torchs(node: fx.Node) -> bool:
     """Whether it calls one of torch's or Python's own functions, whose name tells if it writes."""
     if node.op == "call_method":
         return hasattr(Tensor, str(node.target)) and node.target not in ("__call__", "backward")
+    if node.target in _TRANSPOSES:
+        return True
     is_function = inspect.isfunction(node.target) or inspect.isbuiltin(node.target)
     return node.op == "call_function" and is_function and node.target.__module__ in _OWN_MODULES
 
