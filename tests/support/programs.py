@@ -438,9 +438,11 @@ def compare(seed, rewrite, steps=4, is_unbroken=False):
 def compare_under_autocast(seed, rewrite):
     """Rounding to 16 bits moves kinks, so only the outputs' values are held, and loosely.
 
+    Where rounding takes stock itself that far from float32, ours may add only as much to its error.
     Returns whether torch itself ran the program.
     """
     original = generate(seed).float()
+    unrounded = copy.deepcopy(original)
     model, x = copy.deepcopy(original), 2 * torch.randn(3, CHANNELS, 8, 8)
     SWITCHES.on, layout = False, LAYOUTS[seed % len(LAYOUTS)]
     call = rewrite(model)
@@ -452,8 +454,14 @@ def compare_under_autocast(seed, rewrite):
     for key in "outputs", "gradients":
         types = [[getattr(y, "dtype", None) for y in each[key]] for each in (actual, expected)]
         assert types[0] == types[1], f"seed {seed}:\n{original.source}"
-    for y, stocks in zip(actual["outputs"], expected["outputs"], strict=True):
-        assert (y - stocks).norm() <= 0.05 * stocks.norm(), f"seed {seed}:\n{original.source}"
+    exact = (step(unrounded, unrounded, x, torch.enable_grad, None, layout)[0] or expected)[
+        "outputs"
+    ]
+    for y, stocks, truth in zip(actual["outputs"], expected["outputs"], exact, strict=True):
+        error, bound = (y - stocks).norm(), 0.05 * stocks.norm()
+        if (stocks_error := (stocks - truth).norm()) > bound:
+            error = (y - truth).norm() - stocks_error
+        assert error <= bound, f"seed {seed}:\n{original.source}"
     return True
 
 
