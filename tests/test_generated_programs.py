@@ -40,7 +40,8 @@ def test_convert(seeds):
     assert sum(bool(set(names) - always) for names in fused) > len(cases) / 3
 
 
-@seeds(60)
+# These write to an activation's output as it leaves a region in channels last.
+@seeds(60, (880, 1860, 1972))
 def test_backend(seeds):
     tlb.backend_report(clear=True)
     assert sum(programs.compare(seed, compiled) for seed in seeds) > 3 * len(seeds)

@@ -210,3 +210,22 @@ def test_calls_that_differ_in_channels_last(name):
 def test_only_the_weights_are_channels_last():
     model = network(norm="InstanceNorm").to(memory_format=torch.channels_last)
     assert_same(model, torch.randn(4, 3, 24, 24))
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm2d, nn.InstanceNorm2d])
+@pytest.mark.parametrize(
+    "activation",
+    [nn.ReLU(), nn.ReLU(True), nn.LeakyReLU(0.1, True), nn.ELU(0.5, True), nn.Sigmoid(), nn.Tanh()],
+    ids=str,
+)
+def test_backward_sees_a_write_to_an_output_that_an_activation_keeps(norm, activation):
+    torch.compiler.reset()
+    tlb.backend_report(clear=True)
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), norm(4), activation).double()
+    x, gradients = torch.randn(2, 4, 8, 8, dtype=torch.float64, requires_grad=True), []
+    options = {"channels_last": True}
+    for call in model, torch.compile(model, backend="torch_lrn_bn", options=options):
+        (y := call(x)).data.sub_(0.3).neg_()
+        gradients += torch.autograd.grad(y.sin().sum(), x)
+    torch.testing.assert_close(*gradients)
+    assert tlb.backend_report().regions

@@ -20,6 +20,7 @@ from .accesses import Accesses
 from .checkpoints import checkpoints_in, eager_checkpoint
 from .fuse import Fuser
 from .layout import choose_layouts
+from .layout_ops import backward_reads_output
 from .memory import Planned, always_saving, records_gradients, take_out_marks
 from .overlap import Graph
 from .recognise import recognise
@@ -56,7 +57,11 @@ class _Rewrite:
         self.only_read: list[bool] = [accesses.is_only_read(node) for node in inputs]
         fuser = Fuser(module, accesses, for_inductor, runs_again=is_body and not for_inductor)
         self.findings += fuser.fuse(norms)
-        self.regions += choose_layouts(graph, fuser.revealed, channels_last, not for_inductor)
+        # What leaves a region is a copy, and backward would not see a write to that.
+        saved = {n for n in graph.nodes if n in fuser.exposed and backward_reads_output(n)}
+        self.regions += choose_layouts(
+            graph, fuser.revealed | saved, channels_last, not for_inductor
+        )
         self._apart = accesses.assumed_apart()
         module.recompile()
 

@@ -28,7 +28,7 @@ from .algebra import REDUCTIONS
 from .effects import EFFECT, Effect, effect_of
 from .exposure import exposed_values
 from .found import ALREADY_OURS, Found, FoundNorm
-from .layout_ops import HANDS_ON_LAYOUT, ONLY_LAYS_OUT
+from .layout_ops import HANDS_ON_LAYOUT, KEEPS_ITS_OUTPUT, ONLY_LAYS_OUT
 from .modulation import modulated
 from .recognise import counting_before
 from .steps import step_in_graph, symbolic_slope
@@ -144,6 +144,8 @@ class Fuser:
         # The statistics move only as far as they must, which is to the add.
         with self.graph.inserting_before(chain.add or node):
             new = self._add_node(run_in_graph, *as_plain_tuples(self._fused_call(norm, chain)))
+        if chain.activation is not None and keeps_its_output(chain.activation):
+            new.meta[KEEPS_ITS_OUTPUT] = True
         if [user.op for user in chain.users] == ["output"]:
             chain.reason = "its output leaves the graph, so nothing after it is seen"
         self._replace([*norm.parts, *chain.nodes], new)

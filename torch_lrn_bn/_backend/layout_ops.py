@@ -4,7 +4,7 @@ import operator
 
 from torch import Tensor, fx
 
-from .._graph.calls import is_torchs, name_of_call, names, reads_metadata, step_of
+from .._graph.calls import is_torchs, name_of_call, names, reads_metadata, step_of, writes_in_place
 from .._ops.norm.steps import IDENTITY
 from .convolutions import is_right_in_channels_last
 from .effects import Effect, effect_of
@@ -13,6 +13,7 @@ from .values import tensor_of, value_of
 # The fuser's marks on its nodes.
 HANDS_ON_LAYOUT = "torch_lrn_bn.hands_on_layout"  # a kernel's call, or a copy
 ONLY_LAYS_OUT = "torch_lrn_bn.only_lays_out"  # as torch's norm would return it
+KEEPS_ITS_OUTPUT = "torch_lrn_bn.keeps_its_output"  # as the activation that it has fused would
 
 CONVOLUTIONS = names("conv2d conv3d conv_transpose2d conv_transpose3d")
 _ELEMENTWISE = names(
@@ -44,6 +45,13 @@ def is_convolution(node: fx.Node) -> bool:
 def is_idle_in_a_region(node: fx.Node) -> bool:
     """It only gives a tensor the layout that eager mode has."""
     return ONLY_LAYS_OUT in node.meta or node.target == "contiguous"
+
+
+def backward_reads_output(node: fx.Node) -> bool:
+    name = name_of_call(node).removesuffix("_")
+    is_in_place = name in ("leaky_relu", "elu", "selu", "celu") and writes_in_place(node)
+    keeps = KEEPS_ITS_OUTPUT in node.meta or is_in_place or name in ("relu", "sigmoid", "tanh")
+    return keeps and (result := tensor_of(node)) is not None and result.requires_grad
 
 
 def is_a_part(node: fx.Node) -> bool:
