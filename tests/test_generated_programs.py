@@ -102,7 +102,8 @@ def check_saving(seed, route):
     return tallies[0].bytes
 
 
-@seeds(120)
+# In the first of these, a norm's output is the input of a recipe that nothing uses.
+@seeds(120, range(1650, 1680))
 def test_save_memory_changes_no_bit_and_raises_no_peak(seeds):
     assert sum(check_saving(seed, convert) > 0 for seed in seeds) > len(seeds) / 12
 
@@ -151,7 +152,9 @@ def check_budget(seed):
     def bare_step():
         with mode():
             outputs = call(argument, None)
-        outputs = [y for y in tree_leaves(outputs) if y.requires_grad and y is not argument]
+        # A budget holds where the loss has every output, and those include what the model stores.
+        outputs = dict.fromkeys([*tree_leaves(outputs), *model.seen, model.kept])
+        outputs = [y for y in outputs if y is not None and y.requires_grad and y is not argument]
         sum(map(Unseen.apply, outputs), torch.zeros((), requires_grad=True)).backward()
 
     for _ in range(3):

@@ -190,6 +190,12 @@ class Use:
         self.due: list[Recipe] = []  # those of all that its call has saved, until they are computed
         self.view = (tensor.shape, tensor.stride(), tensor.storage_offset())
 
+    def __del__(self) -> None:
+        """An output does not wait for a use that will never come, as by a recipe that had none."""
+        (recipe := self.recipe).waiting.discard(self)
+        if recipe.inputs and not recipe.waiting:
+            recipe.output = None
+
     def fate(self) -> Fate:
         return Fate.SEALED if self.watch is None else self.watch.fate
 
