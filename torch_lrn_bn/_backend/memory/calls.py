@@ -26,7 +26,7 @@ from .description import Description
 from .joining import describe
 from .probes import apart
 from .schedule import Moments, Schedule
-from .stops import Stop, Way
+from .stops import Course, Stop
 from .visits import Lifetimes, Observer, Output, Visit
 
 _Item = TypeVar("_Item")
@@ -105,7 +105,7 @@ class Call:
             self.plan()
 
     def _returned(self) -> frozenset[Output]:
-        """An output that autograd may have saved is in use either way, so earlier calls tell."""
+        """An output that autograd may have saved is in use either course, so earlier calls tell."""
         in_use = self.observer.outputs_in_use() if self._in_use is None else self._in_use
         unclear = self.observer.given_to_autograd
         return frozenset(o for o in in_use if o not in unclear or o[1] in self.stops[o[0]].returned)
@@ -113,12 +113,12 @@ class Call:
     def plan(self) -> None:
         """If the budget is out of reach, the other calls' plans stay as they are."""
         new, self._new, self.is_learning = self._new, [], False
-        way = Way(self.stops, returned := self._returned())
-        lifetimes = self.observer.lifetimes(returned, way.kept)
-        apart(functools.partial(_plan, way, lifetimes, self.budget))
+        course = Course(self.stops, returned := self._returned())
+        lifetimes = self.observer.lifetimes(returned, course.kept)
+        apart(functools.partial(_plan, course, lifetimes, self.budget))
         for known, key, stop in new:
             remember(known, key, stop)
-        way.note_as_planned()
+        course.note_as_planned()
         if report := self.stops[-1].report:
             record_plan(self.stops[0].visit.program.name, report)
 
@@ -139,8 +139,8 @@ def running_call(budget: Budget) -> Call:
     return calls[budget]
 
 
-def _plan(way: Way, lifetimes: Lifetimes, budget: Budget) -> None:
-    stops = way.stops
+def _plan(course: Course, lifetimes: Lifetimes, budget: Budget) -> None:
+    stops = course.stops
     visits = [stop.visit for stop in stops]
     description, size = describe(visits, lifetimes), budget.size
     step, end = description.step, len(description.step.held)
@@ -150,7 +150,7 @@ def _plan(way: Way, lifetimes: Lifetimes, budget: Budget) -> None:
     margin = _MARGINS[any(e.form.device.type != "cpu" for v in description.events for e in v.edges)]
     earlier: list[Moments] = []
     for position, stop in enumerate(stops):
-        shared = description.moments_until(way.next_fork(position))
+        shared = description.moments_until(course.next_fork(position))
         earlier += (tuple(end - at for at in again if end - at in shared) for again in stop.again)
     plan = planner.plan_within(step, 0 if size is None else int(size / margin), earlier)
     schedule = Schedule(step, plan)

@@ -48,7 +48,7 @@ class Stop:
             due += stop.next.values()
 
 
-class Way:
+class Course:
     """One call's stops, and what its plan must leave alone for the sake of the other calls."""
 
     def __init__(self, stops: Sequence[Stop], returned: frozenset[Output]) -> None:
