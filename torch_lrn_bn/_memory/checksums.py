@@ -32,6 +32,10 @@ def checksum_of_first(elements: int, tensor: Tensor) -> Tensor:
     return checksum(tensor.detach().as_strided((elements,), (1,), 0))
 
 
+def checksum_of_storage(tensor: Tensor) -> Tensor:
+    return checksum_of_first(tensor.untyped_storage().nbytes() // tensor.itemsize, tensor)
+
+
 def are_at_hand(tensor: Tensor) -> bool:
     """Whether its values can be read without waiting for a device."""
     return tensor.is_cpu

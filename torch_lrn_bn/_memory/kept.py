@@ -121,18 +121,16 @@ class Borrowed(KeptMemory):
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__(tensor, Holder.OTHER)
-        self._checksum = self._current_checksum() if checksums.are_at_hand(tensor) else None
+        self._checksum = (
+            checksums.checksum_of_storage(self.tensor) if checksums.are_at_hand(tensor) else None
+        )
         self._fate = Fate.OPEN
-
-    def _current_checksum(self) -> Tensor:
-        elements = self.tensor.untyped_storage().nbytes() // self.tensor.itemsize
-        return checksums.checksum_of_first(elements, self.tensor)
 
     def fate(self) -> Fate:
         if self._fate is Fate.OPEN:
             self._fate = super().fate()
             if self._fate is Fate.SEALED and self._checksum is not None:
-                is_same = self._current_checksum().equal(self._checksum)
+                is_same = checksums.checksum_of_storage(self.tensor).equal(self._checksum)
                 self._fate = Fate.SEALED if is_same else Fate.CHANGED
         return self._fate
 

@@ -16,7 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from .._compat import version_of
 from .calls import Modes, items_in, with_items
-from .checksums import checksum_of_first
+from .checksums import checksum_of_storage
 from .hooks import Listener, Offer, Packed, source_for, state, use_of
 from .kept import Checked, Holder, Kept, KeptMemory, copy_of, is_ordinary, is_whole, plain
 from .recipes import Recipe, Use
@@ -73,12 +73,12 @@ class _Seal:
     """Holds a memory that has left its graph, for as long as the model can write to it."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.memory, self._checksum = KeptMemory(tensor, Holder.OTHER), _checksum_of(tensor)
+        self.memory, self._checksum = KeptMemory(tensor, Holder.OTHER), checksum_of_storage(tensor)
 
     def is_broken(self) -> bool:
         tensor = self.memory.tensor
         is_counted = version_of(tensor) != self.memory.version
-        return is_counted or not _checksum_of(tensor).equal(self._checksum)
+        return is_counted or not checksum_of_storage(tensor).equal(self._checksum)
 
 
 class Run:
@@ -225,10 +225,6 @@ def _ordinary(values: Sequence[object]) -> list[Tensor]:
 def _has_its_memory(tensor: Tensor) -> bool:
     """Offloading frees a storage while its tensors live on."""
     return tensor.untyped_storage().nbytes() > 0 or not tensor.numel()
-
-
-def _checksum_of(tensor: Tensor) -> Tensor:
-    return checksum_of_first(tensor.untyped_storage().nbytes() // tensor.itemsize, tensor)
 
 
 def _kept(tensor: Tensor, how: Holding) -> Kept | Use | None:

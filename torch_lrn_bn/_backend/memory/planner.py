@@ -26,7 +26,7 @@ class _Search:
     """
 
     def __init__(self, step: Step, start: Plan = (), roof: Tensor | None = None) -> None:
-        plan = fitted(step, start)
+        plan = start or [()] * len(step.values)
         self.schedule, self._settled, self._roof = Schedule(step, plan), plan, roof
         self.memory = torch.tensor(self.schedule.memory())
         self.cost = self.schedule.cost()
@@ -177,7 +177,7 @@ def _descend(search: _Search, limit: int, price: float = math.inf) -> _Search:
 
 def plan_within(step: Step, limit: int, start: Plan = ()) -> Plan:
     """The cheapest that it finds, or else the leanest. It takes back no cut of `start`."""
-    search = _Search(step, start)
+    search = _Search(step, fitted(step, start))
     if limit >= _floor(step) and (direct := search.copy()).reach(limit):
         return direct.plan
     search = _descend(search, limit)
