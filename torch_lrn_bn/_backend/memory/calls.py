@@ -105,7 +105,7 @@ class Call:
             self.plan()
 
     def _returned(self) -> frozenset[Output]:
-        """An output that autograd may have saved is in use either course, so earlier calls tell."""
+        """An output that autograd may have saved is in use either way, so earlier calls tell."""
         in_use = self.observer.outputs_in_use() if self._in_use is None else self._in_use
         unclear = self.observer.given_to_autograd
         return frozenset(o for o in in_use if o not in unclear or o[1] in self.stops[o[0]].returned)
