@@ -1,6 +1,7 @@
 """memory_budget, where uncompiled code sends the calls of one model different ways."""
 
 import contextlib
+import gc
 import random
 from functools import partial
 
@@ -11,7 +12,7 @@ from peaks import peak_bytes
 from torch import nn
 
 import torch_lrn_bn as tlb
-from torch_lrn_bn._backend.memory import planner
+from torch_lrn_bn._backend.memory import planner, stops
 
 pytestmark = pytest.mark.filterwarnings("ignore:the torch_lrn_bn backend")
 SHAPE, MIB = (4, 8, 32, 32), 2**20
@@ -139,6 +140,55 @@ def test_a_way_that_is_refused_leaves_the_others_as_they_were():
         trainer.step("Ps" * 6 + "bP")
     with no_planning():
         assert trainer.step(way)[0] <= 2 * MIB
+
+
+def test_a_third_way_that_changes_a_shared_plan_has_the_others_planned_again():
+    trainer, first, second, third = Trainer(2 * MIB), "RRRRR", "RRRRP", "RRRR" + "Ps" * 7 + "J" * 6
+    for way in first, second, first:
+        trainer.step(way)
+    before = tlb.backend_report(clear=True).plans[-1]
+    for way in third, first, first:
+        peak, _ = trainer.step(way)
+    after = tlb.backend_report(clear=True).plans[-1]
+    assert peak <= after.peak and after.saved > before.saved
+
+
+def test_one_way_may_overwrite_what_another_saves():
+    conv = partial(nn.Conv2d, out_channels=8, kernel_size=3, padding=1)
+    stem, side = nn.Sequential(conv(8), nn.BatchNorm2d(8)), conv(16)
+    body = nn.Sequential(*(m for _ in range(8) for m in (conv(8), nn.BatchNorm2d(8), nn.ReLU())))
+
+    def loss(x, is_shifted):
+        y = stem(x)
+        beside = side(torch.cat([x, y], 1)).mean()  # stock saves the concatenation, and not y
+        if is_shifted:
+            y += 1
+        return body(y).mean() + beside + y.square().mean()
+
+    x, gradients = torch.randn(SHAPE), []
+    for budget in None, "least":
+        torch.compiler.reset()
+        call = torch.compile(loss, backend="torch_lrn_bn", options={"memory_budget": budget})
+        losses = (call(x, torch.tensor(each)) for each in (False, False, True, False, True))
+        gradients.append([torch.autograd.grad(y, (side.weight, stem[0].weight)) for y in losses])
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+
+def test_ways_without_end_are_forgotten(monkeypatch):
+    monkeypatch.setattr(stops, "MOST_PLANS", 3)
+    trainer, rng = Trainer(1.0), random.Random(0)
+    ways = ["P" + "".join(rng.choices("PR", k=6)) for _ in range(14)]
+
+    def count():
+        gc.collect()
+        return sum(type(each) is stops.Stop for each in gc.get_objects())
+
+    before = count()
+    for way in ways:
+        trainer.call(trainer.x, way)[0].sum().backward()
+    assert count() - before <= 4 * len(way)
+    expected = trainer.step(ways[0])[1]
+    torch.testing.assert_close(Trainer(None).step(ways[0])[1], expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

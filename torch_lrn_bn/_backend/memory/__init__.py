@@ -8,7 +8,7 @@ from collections.abc import Callable, Container, Hashable, Sequence
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, has_free_unbacked_symbols
 
 from ... import _compat
 from ..._graph.backend_report import record_plan
@@ -31,13 +31,13 @@ from ..._memory.tally import Notice
 from ..overlap import Graph
 from ..values import value_of
 from . import planner
-from .calls import remember, report_of, running_call
+from .calls import report_of, running_call
 from .facts import facts_of, facts_of_stock
 from .joining import describe
 from .probes import apart
 from .schedule import Schedule
 from .splits import split_casts, split_dropouts
-from .stops import Orders, Stop
+from .stops import MOST_PLANS, Orders, Tree
 from .visits import Observer, Program, Visit
 
 _UNKNOWN_SIZES = "memory_budget has to guess at tensors whose sizes depend on the values of others"
@@ -60,11 +60,22 @@ def _followed(node: fx.Node, function: Callable[..., object]) -> Callable[..., o
     return planned
 
 
-def _is_symbolic(example: object) -> bool:
-    if not isinstance(example, Tensor):
-        return isinstance(example, torch.SymInt)
-    is_strided = example.layout == torch.strided and not example.is_nested
-    return is_strided and any(map(_is_symbolic, (*example.shape, *example.stride())))
+def _symbols_of(example: object) -> set[object]:
+    """Of a number, or of a tensor's sizes and strides."""
+    if isinstance(example, torch.SymInt):
+        return set(free_symbols(example))
+    if isinstance(example, Tensor) and example.layout == torch.strided and not example.is_nested:
+        return set(free_symbols([*example.shape, *example.stride()]))
+    return set()
+
+
+def _inputs_that_set_sizes(module: fx.GraphModule) -> list[int]:
+    """A number that sets none, such as a count of steps, needs no plan for each of its values."""
+    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
+    tensors = items_in([value_of(node) for graph in graphs for node in graph.nodes], Tensor)
+    in_sizes = set[object]().union(*map(_symbols_of, tensors))
+    examples = map(value_of, module.graph.find_nodes(op="placeholder"))
+    return [index for index, example in enumerate(examples) if _symbols_of(example) & in_sizes]
 
 
 def records_gradients(graph: fx.Graph) -> bool:
@@ -85,15 +96,14 @@ class Planned:
         self._stock = stock and Program(stock, facts_of_stock(stock), None)
         held = map(_compat.is_held_outside, module.graph.find_nodes(op="placeholder"))
         self._state = {index for index, is_held in enumerate(held) if is_held}
-        examples = map(value_of, graph.find_nodes(op="placeholder"))
-        self._symbolic = [index for index, example in enumerate(examples) if _is_symbolic(example)]
+        self._symbolic = _inputs_that_set_sizes(module)
         self._records = records_gradients(graph)
         self._has_a_transform = any(map(_compat.disables_hooks, graph.nodes))
         tensors = items_in(list(map(value_of, graph.nodes)), Tensor)
         sizes = (size for x in tensors if x.requires_grad and not x.is_nested for size in x.shape)
         self._has_unknown_sizes = any(map(has_free_unbacked_symbols, sizes))
         self._saving: tuple[Orders, PlanReport] | None = None
-        self._firsts: dict[Hashable, Stop] = {}
+        self._tree = Tree()
         self._lean: dict[Hashable, Orders] = {}
 
     @functools.cached_property
@@ -158,7 +168,7 @@ class Planned:
         is_whole = is_whole and call.is_alone and not call.stops
         given = range(len(inputs)) if is_whole else self._state
         stop = call.arrive(
-            self._firsts, (self, shapes), inputs, lambda: self._visit(call.observer, inputs, given)
+            self._tree, (self, shapes), inputs, lambda: self._visit(call.observer, inputs, given)
         )
         if call.is_learning and is_whole:
             call.plan()
@@ -174,7 +184,9 @@ class Planned:
 
     def _lean_orders(self, shapes: Hashable, inputs: Sequence[object]) -> Orders:
         if shapes not in self._lean:
-            remember(self._lean, shapes, self._plan_alone(inputs, repeats_products=True)[0])
+            if len(self._lean) >= MOST_PLANS:
+                self._lean.pop(next(iter(self._lean)), None)
+            self._lean[shapes] = self._plan_alone(inputs, repeats_products=True)[0]
         return self._lean[shapes]
 
     def _obstacle(self, inputs: Sequence[object]) -> str | None:

@@ -10,7 +10,6 @@ import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -26,31 +25,24 @@ from .description import Description
 from .joining import describe
 from .probes import apart
 from .schedule import Moments, Schedule
-from .stops import Course, Stop
+from .stops import Course, Link, Stop, Tree
 from .visits import Lifetimes, Observer, Output, Visit
 
-_Item = TypeVar("_Item")
-_MOST_BRANCHES = 256  # sets of shapes that are remembered at each point
 # For small tensors that no plan counts. On CUDA, cuDNN also takes more where more is free.
 _MARGINS = {False: 1.01, True: 1.10}
 _MIB = 2**20
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(_compat.__file__).parent))
 
 
-def remember(known: dict[Hashable, _Item], key: Hashable, item: _Item) -> None:
-    if len(known) >= _MOST_BRANCHES:
-        known.pop(next(iter(known)), None)
-    known[key] = item
-
-
 class Call:
     """Of a compiled model or function."""
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget, self.observer = budget, Observer()
+    def __init__(self, budget: Budget, arguments: Sequence[Tensor]) -> None:
+        self.budget, self.observer = budget, Observer(arguments)
         self.stops: list[Stop] = []
         self.run = Run()
-        self._new: list[tuple[dict[Hashable, Stop], Hashable, Stop]] = []
+        self._tree = Tree()
+        self._new: list[Link] = []
         self._in_use: set[Output] | None = None
         self._backward_pass: int | None = None
         self.is_learning = self.is_planned = self.is_alone = False
@@ -69,17 +61,19 @@ class Call:
 
     def arrive(
         self,
-        firsts: dict[Hashable, Stop],
+        tree: Tree,
         key: Hashable,
         inputs: Sequence[object],
         visit: Callable[[], Visit],
     ) -> Stop:
         self._look_for_writes(inputs)
-        known = self.stops[-1].next if self.stops else firsts
+        if not self.stops:
+            self._tree = tree
+        known = self.stops[-1].next if self.stops else tree.firsts
         key = (key, self.observer.note_arrival(inputs))
         if (stop := known.get(key)) is None:
             stop = Stop(visit(), is_outdated=True)
-            self._new.append((known, key, stop))
+            self._new.append(Link(known, key, stop))
         self.stops.append(stop)
         self.is_learning |= stop.is_outdated
         if stop.report is not None:
@@ -116,8 +110,7 @@ class Call:
         course = Course(self.stops, returned := self._returned())
         lifetimes = self.observer.lifetimes(returned, course.kept)
         apart(functools.partial(_plan, course, lifetimes, self.budget))
-        for known, key, stop in new:
-            remember(known, key, stop)
+        self._tree.add(new)
         course.note_as_planned()
         if report := self.stops[-1].report:
             record_plan(self.stops[0].visit.program.name, report)
@@ -131,9 +124,9 @@ def running_call(budget: Budget) -> Call:
     frames = _compat.frames_of_compiled_call()
     calls = frames[-1].f_locals.setdefault("torch_lrn_bn.calls", _Calls()) if frames else _Calls()
     if budget not in calls or calls[budget].is_planned:
-        call = calls[budget] = Call(budget)
         arguments = [frames[-1].f_locals.get(name) for name in ("args", "kwargs") if frames]
-        call.observer.note_given(items_in(arguments, Tensor))
+        fields = [getattr(each, "__dict__", None) for each in items_in(arguments, object)]
+        call = calls[budget] = Call(budget, items_in([arguments, fields], Tensor))
         call.is_alone = sum(not f.f_code.co_filename.startswith(_LIBRARIES) for f in frames) <= 1
         weakref.finalize(calls, call.end).atexit = False
     return calls[budget]
@@ -167,7 +160,7 @@ def _plan(course: Course, lifetimes: Lifetimes, budget: Budget) -> None:
     for position, stop in enumerate(stops):
         stop.orders = orders.get(position, {})
         plans = (plan[value] for value in description.values_of(position))
-        stop.again = [tuple(end - moment for moment in again) for again in plans]
+        stop.replan([tuple(end - moment for moment in again) for again in plans])
     stops[-1].report = report_of(description, schedule, peak, size)
 
 

@@ -1,5 +1,6 @@
 """Turns a sketched forward pass into the planner's step, and its plan into orders for each call."""
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
@@ -74,7 +75,7 @@ class Description:
                 elif is_cautious and repeats_products:  # a budget's program may hold a dead end
                     content.last_use = self._end
         tried = [e for e, turn in zip(events, reversed(turns), strict=True) if e.call and turn.runs]
-        self._surely_saved = {content for event in tried for content in event.saved}
+        self._first_saved = {c: event.position for event in reversed(tried) for c in event.saved}
         self._written = {event.contents[n] for event in events for n in event.overwritten}
         self._crosses_graphs = crosses_graphs and repeats_products
         self._astray = {content for event in events for content in _beyond_reach(event)}
@@ -177,10 +178,11 @@ class Description:
             return Holding.RECIPE
         if is_private or content in self._written or event.position < content.written_before:
             return Holding.NONE
-        # Stock's backward needs these unchanged as well, so a change may be an error.
+        # Stock's backward needs these unchanged as well, so a change may be an error. That a later
+        # graph saves one does not count, as the next call may write to it first.
         if self._repeats_products:
             is_weight = is_product and content.is_parameter and len(event.probe.saved) > 0
-            is_needed = content in self._surely_saved or is_weight
+            is_needed = is_weight or self._first_saved.get(content, math.inf) <= event.position
         else:
             is_needed = facts.is_norm and operand == 0 and content in event.saved
         return Holding.CHECKED if is_needed else Holding.NONE

@@ -4,8 +4,10 @@ Calls that begin alike share the orders for that beginning. So no plan computes 
 across a point where they part ways, and before that point a plan only gets leaner.
 """
 
+from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import fx
 
@@ -15,6 +17,7 @@ from .schedule import Moments
 from .visits import Output, Visit
 
 Orders = Mapping[fx.Node, Order]
+MOST_PLANS = 256  # that are remembered for a first graph: for its shapes, and the ways on from it
 
 
 @dataclass(eq=False)
@@ -39,6 +42,12 @@ class Stop:
             self.kept[output] = written_before
             self.outdate()
 
+    def replan(self, again: Sequence[Moments]) -> None:
+        """What lowers one call's peak can raise that of another call that comes by here."""
+        if again != self.again:
+            self.again = again
+            self.outdate()
+
     def outdate(self) -> None:
         """Each call that comes by here has to be planned again."""
         due = [self]
@@ -46,6 +55,29 @@ class Stop:
             (stop := due.pop()).is_outdated = True
             stop.endings.clear()
             due += stop.next.values()
+
+
+class Link(NamedTuple):
+    siblings: dict[Hashable, Stop]
+    key: Hashable
+    stop: Stop
+
+
+class Tree:
+    """Of the calls that begin with one graph. Randomly skipped blocks branch it without end."""
+
+    def __init__(self) -> None:
+        self.firsts: dict[Hashable, Stop] = {}
+        self._branches = deque[Link]()
+
+    def add(self, branch: Sequence[Link]) -> None:
+        """If there are too many, the oldest is forgotten, with all that grow from it."""
+        for siblings, key, stop in branch:
+            siblings[key] = stop
+        self._branches += branch[:1]
+        if len(self._branches) > MOST_PLANS:
+            oldest = self._branches.popleft()
+            oldest.siblings.pop(oldest.key, None)
 
 
 class Course:

@@ -1,5 +1,6 @@
 """What is noted of each graph that a compiled call runs, and of the uncompiled code between."""
 
+import threading
 import weakref
 from collections.abc import Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -63,11 +64,23 @@ class Lifetimes(NamedTuple):
     kept: Mapping[Output, int] = {}  # as `Stop.kept`
 
 
-class Observer:
-    """Follows the tensors that go from one graph of a call to another."""
+class _LatestGraph(threading.local):
+    end = 0  # as a sequence number of autograd's
 
-    def __init__(self) -> None:
-        self._start = _compat.next_sequence_number()
+
+_latest_graph = _LatestGraph()
+
+
+class Observer:
+    """Follows the tensors that go from one graph of a call to another.
+
+    Nothing tells when a call begins, and uncompiled code may run before its first graph. So all
+    that autograd has recorded since the arguments, and since any earlier graph, is the call's.
+    """
+
+    def __init__(self, arguments: Sequence[Tensor] = ()) -> None:
+        made = (_compat.sequence_number(x.grad_fn) + 1 for x in arguments if x.grad_fn is not None)
+        self._start = min(max([_latest_graph.end, *made]), _compat.next_sequence_number())
         self._tensors = WeakIdKeyDictionary()
         self._memories = weakref.WeakKeyDictionary[UntypedStorage, Hashable | None]()
         self._edges: dict[tuple[int, int], Seen] = {}  # by sequence number and output
@@ -78,9 +91,11 @@ class Observer:
         self._ends: dict[Hashable, int] = {}
         self._weights: list[weakref.ref[UntypedStorage]] = []
         self._position = 0
+        for x in filter(is_ordinary, arguments):  # they are no part of the call's memory
+            self._memories[x.untyped_storage()] = None
 
     def note_outputs(self, position: int, outputs: object) -> None:
-        self._position = position + 1
+        self._position, _latest_graph.end = position + 1, _compat.next_sequence_number()
         for index, tensor in enumerate(items_in(outputs, Tensor)):
             if plain(tensor) is not None:
                 self._outputs[position, index] = weakref.ref(tensor)
@@ -136,11 +151,6 @@ class Observer:
         weights = (x for x in inputs if type(x) is nn.Parameter and x.dim() > 1 and x.numel())
         self._weights += (weakref.ref(x.untyped_storage()) for x in weights)
 
-    def note_given(self, arguments: Sequence[Tensor]) -> None:
-        """Those of the compiled call, which are no part of its memory."""
-        for x in filter(is_ordinary, arguments):
-            self._memories[x.untyped_storage()] = None
-
     def _is_given(self, tensor: Tensor) -> bool:
         if isinstance(tensor, nn.Parameter):
             return True
@@ -175,6 +185,7 @@ class Observer:
     def _behind(self, nodes: list[Node]) -> tuple[list[Seen], list[Seen]]:
         """The operands of the uncompiled code that ends in those nodes, and what it has saved."""
         operands, saved = dict[object, Seen](), list[Seen]()
+        edges = dict(self._edges)  # without what this code has saved, where the walk must go on
         while nodes:
             if (number := _compat.sequence_number(node := nodes.pop())) in self._walked:
                 continue
@@ -187,8 +198,8 @@ class Observer:
                     operands[source] = Seen(Form.of(leaf), True)
                 elif source is not None and _compat.sequence_number(source) >= self._start:
                     key = (_compat.sequence_number(source), output)
-                    if key in self._edges:
-                        operands[key] = self._edges[key]
+                    if key in edges:
+                        operands[key] = edges[key]
                     else:
                         nodes.append(source)
         return list(operands.values()), saved
