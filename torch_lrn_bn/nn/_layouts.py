@@ -69,13 +69,17 @@ def _group_norm_keeps_channels_last(device: torch.device) -> bool:
     return not torch.group_norm(x, 1).is_contiguous()
 
 
+def group_norm_returns_channels_last(x: Tensor) -> bool:
+    return suggests_channels_last(x) and (x.is_cpu or _group_norm_keeps_channels_last(x.device))
+
+
 def laid_out_as_by_instance_norm(x: Tensor) -> Tensor:
     x = x if x.is_contiguous() else x.clone(memory_format=torch.contiguous_format)
     return x.flatten().view(x.shape) if suggests_channels_last(x) else x
 
 
 def laid_out_as_by_group_norm(x: Tensor) -> Tensor:
-    if not (suggests_channels_last(x) and (x.is_cpu or _group_norm_keeps_channels_last(x.device))):
+    if not group_norm_returns_channels_last(x):
         return laid_out_as_by_instance_norm(x)
     last = x.movedim(1, -1)
     return x if last.is_contiguous() else last.contiguous().movedim(-1, 1)
