@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -44,3 +45,10 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """Otherwise each full collection walks all that earlier files have left, for seconds."""
+    gc.collect()
+    gc.freeze()

@@ -232,6 +232,7 @@ print(result)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_where_stock_does_not_fit_it_names_a_route_that_does():
     done = subprocess.run([sys.executable, "-c", UNDER_A_CAP], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

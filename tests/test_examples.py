@@ -77,6 +77,7 @@ def test_training_in_less_memory():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_training_under_a_cap():
     arguments = ["--side", "96", "--cap", "950", "--steps", "3"]
     output = run_example("train_under_a_cap.py", arguments=arguments).stdout

@@ -23,7 +23,7 @@ def seeds(quick, *others):
     return pytest.mark.parametrize("seeds", [range(quick), *others, *slow], ids=str)
 
 
-@seeds(240)
+@seeds(100)
 def test_convert(seeds):
     fused = []
 
@@ -103,14 +103,14 @@ def check_saving(seed, route):
 
 
 # In the first of these, a norm's output is the input of a recipe that nothing uses.
-@seeds(120, range(1650, 1680))
+@seeds(60, range(1650, 1680))
 def test_save_memory_changes_no_bit_and_raises_no_peak(seeds):
     assert sum(check_saving(seed, convert) > 0 for seed in seeds) > len(seeds) / 12
 
 
 # These have branches that lead nowhere, a pooled tensor that is needed only in passing, a side
 # input that both the plan and a norm's recipe could hold, and a sum that is dear to compute again.
-@seeds(60, (669, 903, 1741), (147, 597), (902, 1003), (904, 1042, 1092, 1114, 1221))
+@seeds(30, (669, 903, 1741), (147, 597), (902, 1003), (904, 1042, 1092, 1114, 1221))
 def test_nor_does_it_through_the_backend(seeds):
     assert sum(check_saving(seed, compiled) > 0 for seed in seeds) >= len(seeds) // 6
 

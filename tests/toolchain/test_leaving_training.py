@@ -45,6 +45,7 @@ def test_an_exported_model_can_be_moved_to_eval():
     assert_close(moved.state_dict()["1.running_mean"], original[1].running_mean)
 
 
+@pytest.mark.slow
 def test_quantization_aware_training_ends_in_the_same_folded_model():
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
