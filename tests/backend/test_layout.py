@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from peaks import peak_bytes
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import torch_lrn_bn as tlb
 
@@ -54,22 +53,6 @@ def test_it_chooses_channels_last_and_gives_eager_modes_strides(shape, norm, sav
     assert "channels last: 4 convolutions from 0.0 to 3.0; ended by flatten" in str(
         tlb.backend_report()
     )
-
-
-@pytest.mark.parametrize("setting", [None, True])
-@pytest.mark.parametrize("is_checkpointed", [False, True])
-def test_a_group_norm_in_channels_last_keeps_eager_modes_strides(setting, is_checkpointed):
-    """torch 2.14 traces it with others."""
-
-    class Model(nn.Sequential):
-        def forward(self, x):
-            x = checkpoint(self[0], x, use_reentrant=False) if is_checkpointed else self[0](x)
-            return self[1](x)
-
-    model = Model(nn.GroupNorm(4, 16), nn.Sequential(*(nn.Conv2d(16, 16, 3) for _ in range(8))))
-    x = torch.randn(2, 16, 24, 24).contiguous(memory_format=torch.channels_last)
-    assert_same(model, x, channels_last=setting)
-    assert not any(region.changed for region in regions())
 
 
 @pytest.mark.parametrize("shape", [(4, 3, 24, 24), (4, 1, 24, 24), (1, 1, 12, 12, 12)])

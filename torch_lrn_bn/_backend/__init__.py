@@ -19,11 +19,12 @@ from .._ops.dispatch import ops
 from .accesses import Accesses
 from .checkpoints import checkpoints_in, eager_checkpoint
 from .fuse import Fuser
-from .layout import choose_layouts, has_wrong_strides
+from .layout import choose_layouts
 from .layout_ops import backward_reads_output
 from .memory import Planned, always_saving, records_gradients, take_out_marks
 from .overlap import Graph
 from .recognise import recognise
+from .strides import mark_unknown_strides
 
 # The graphs of one compiled model are given the same options. An entry keeps its key in use.
 _notices: dict[int, tuple[object, Notice]] = {}
@@ -37,16 +38,17 @@ class _Rewrite:
         module: fx.GraphModule,
         for_inductor: bool,
         channels_last: bool | None = None,
-        outer: "_Rewrite | None" = None,
+        is_body: bool = False,
     ) -> None:
-        self._knows_strides: bool = outer._knows_strides if outer else not has_wrong_strides(module)
         self._module, self._stock, graph = module, copy.deepcopy(module.graph), module.graph
+        if not is_body:
+            mark_unknown_strides(module)
         self.findings: list[Finding] = []
         self.regions: list[RegionReport] = []
         twins = dict(zip(graph.nodes, self._stock.nodes, strict=True))
         for node, body in checkpoints_in(module):
             take_out_marks(body.graph)
-            inner = _Rewrite(body, for_inductor, channels_last, outer=self)
+            inner = _Rewrite(body, for_inductor, channels_last, is_body=True)
             self.findings += inner.findings
             self.regions += inner.regions
             twins[node].target = eager_checkpoint(body, inner.eager(), inner.only_read)
@@ -56,12 +58,12 @@ class _Rewrite:
         accesses = Accesses(graph, norms)
         inputs = graph.find_nodes(op="placeholder")
         self.only_read: list[bool] = [accesses.is_only_read(node) for node in inputs]
-        fuser = Fuser(module, accesses, for_inductor, runs_again=bool(outer) and not for_inductor)
+        fuser = Fuser(module, accesses, for_inductor, runs_again=is_body and not for_inductor)
         self.findings += fuser.fuse(norms)
         # What leaves a region is a copy, and backward would not see a write to that.
         saved = {n for n in graph.nodes if n in fuser.exposed and backward_reads_output(n)}
         self.regions += choose_layouts(
-            graph, fuser.revealed | saved, channels_last, not for_inductor, self._knows_strides
+            graph, fuser.revealed | saved, channels_last, not for_inductor
         )
         self._apart = accesses.assumed_apart()
         module.recompile()

@@ -32,6 +32,7 @@ from .layout_ops import HANDS_ON_LAYOUT, KEEPS_ITS_OUTPUT, ONLY_LAYS_OUT
 from .modulation import modulated
 from .recognise import counting_before
 from .steps import step_in_graph, symbolic_slope
+from .strides import UNKNOWN_STRIDES, has_unknown_strides
 from .values import (
     are_equal,
     fits_both_layouts,
@@ -195,7 +196,8 @@ class Fuser:
         if side is None or result is None or (side.dtype, side.device) != (norm.dtype, norm.device):
             return "what is added to it has another type"
         is_first = node.args[0] in chain.names  # a sum has the layout of its first operand
-        keeps_layout = is_first or (have_one_layout(result, norm) and has_torchs_layout(norm))
+        is_alike = have_one_layout(result, norm) and not has_unknown_strides(node)
+        keeps_layout = is_first or (is_alike and has_torchs_layout(norm))
         if not are_equal(side.shape, norm.shape) or not keeps_layout:
             return "what is added to it has another shape or layout"
         users = {user for name in chain.nodes for user in name.users} - set(chain.nodes)
@@ -247,7 +249,7 @@ class Fuser:
             return _tracked(call._replace(x=x, scale=scale, offset=offset), Tracking(zeros, ones))
         if norm.kind and norm.kind.laid_out and not _keeps_its_layout(value_of(norm.call.x), node):
             x = self._add_node(norm.kind.laid_out, call.x)
-            x.meta["example_value"] = value_of(node)
+            x.meta |= {"example_value": value_of(node), UNKNOWN_STRIDES: has_unknown_strides(node)}
             # In another layout than the result's, torch's norm would have kept a copy of x.
             if have_one_layout(
                 value_of(norm.call.x), value_of(node)
@@ -286,7 +288,7 @@ class Fuser:
 
 
 def _keeps_its_layout(x: Tensor, node: fx.Node) -> bool:
-    if fits_both_layouts(x) or not has_torchs_layout(x):
+    if fits_both_layouts(x) or not has_torchs_layout(x) or has_unknown_strides(node):
         return False
     return node.target is F.batch_norm or have_one_layout(x, value_of(node))
 

@@ -14,45 +14,33 @@ from .._compat import size_hint
 from .._graph.backend_report import origin_of
 from .._graph.calls import name_of_call
 from .._graph.report import RegionReport
-from ..nn._layouts import group_norm_returns_channels_last
 from .effects import EFFECT, Effect, effect_of
 from .layout_ops import HANDS_ON_LAYOUT, ignores_values, is_convolution, is_idle_in_a_region
 from .regions import CHANNELS_LAST, Region, find_regions, format_of
+from .strides import has_unknown_strides
 from .values import fits_both_layouts, tensor_of, value_of
 
 # In channels last a convolution is spared reordering its input and its output. These are what it
 # costs to convert an element, in those spared; docs/contributing/benchmarks.md has the figures.
 _COST_OF_AN_EDGE = 5
 _COST_OF_A_WEIGHT = 0.5
-_WRONG_STRIDES = "this torch traces a group norm in channels last with the wrong strides"
-
-
-def has_wrong_strides(module: fx.GraphModule) -> bool:
-    """torch 2.14 traces a group norm's result as contiguous, even where it is channels last."""
-    graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
-    norms = (n for graph in graphs for n in graph.nodes if name_of_call(n) == "group_norm")
-    inputs = (tensor_of(_input_of(node)) for node in norms if _changes(node))
-    return any(x is not None and group_norm_returns_channels_last(x) for x in inputs)
 
 
 def choose_layouts(
-    graph: fx.Graph,
-    exposed: set[fx.Node],
-    setting: bool | None,
-    may_copy: bool,
-    knows_strides: bool,
+    graph: fx.Graph, exposed: set[fx.Node], setting: bool | None, may_copy: bool
 ) -> list[RegionReport]:
     """`setting` is the option: None chooses. Unless it `may_copy`, it only takes copies away."""
     if setting is False:
         return []
     reports, heavy = [], set(filter(_is_better_outside, graph.nodes if setting is None else ()))
-    for region in find_regions(graph, exposed | heavy):
+    unknown = set(filter(has_unknown_strides, graph.nodes))
+    for region in find_regions(graph, exposed | heavy | unknown):
         if any(map(_changes, region.nodes)):
             edges = _edges(region)
             if edges and not may_copy:
                 continue
             reason = _objection(region, edges) if edges and setting is None else None
-            reports.append((region, _report(region, reason if knows_strides else _WRONG_STRIDES)))
+            reports.append((region, _report(region, reason)))
     for region, report in reports:
         if report.changed:
             _convert(graph, region)
