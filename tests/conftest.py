@@ -50,5 +50,7 @@ def _seed():
 @pytest.fixture(autouse=True, scope="module")
 def _short_collections():
     """Otherwise each full collection walks all that earlier files have left, for seconds."""
-    gc.collect()
     gc.freeze()
+    yield
+    gc.collect()
+    gc.unfreeze()

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import random
 import re
 import runpy
@@ -65,6 +66,7 @@ def test_it_leaves_everything_as_it_was():
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
     compiled(x).sum().backward()
     tlb.backend_report(clear=True)
+    gc.freeze()  # as programs do before they fork
 
     def state():
         gradients = [x.grad, *(p.grad for p in model.parameters())]

@@ -28,6 +28,16 @@ def _compiled_codes() -> dict[int, CodeType]:
     return {id(code): code for reference in references if (code := reference()) is not None}
 
 
+def _referrers(*codes: CodeType) -> list[object]:
+    """The collector does not search what `gc.freeze` has set aside."""
+    if not gc.get_freeze_count():
+        return gc.get_referrers(*codes)
+    gc.unfreeze()
+    found = gc.get_referrers(*codes)
+    gc.freeze()
+    return found
+
+
 def _may_be_compiled(function: FunctionType) -> bool:
     """Dynamo looks at `Module.__call__` and passes on. The routes know its frames by their code."""
     return function.__module__ != torch.nn.Module.__module__
@@ -51,7 +61,7 @@ def compiling_apart(versions: int) -> Iterator[None]:
         "torch._C:_dynamo.eval_frame.reset_code"
     )
     known, known_shapes = _compiled_codes(), shapes._CODE_STATE
-    users = gc.get_referrers(*known.values()) if known else []
+    users = _referrers(*known.values()) if known else []
     swapped = {
         f: f.__code__
         for f in users
