@@ -52,6 +52,16 @@ def native_op_names() -> list[str]:
     return [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
 
 
+# The public attributes take several times as long, for each tensor that is computed again.
+fp32_precision = torch._C._get_fp32_precision_getter
+set_fp32_precision = torch._C._set_fp32_precision_setter
+
+
+def backend_flag(name: str) -> tuple[Callable[[], bool], Callable[[bool], None]]:
+    """Its getter and setter. After `disable_global_flags` the public attributes refuse a value."""
+    return getattr(torch._C, f"_get_{name}"), getattr(torch._C, f"_set_{name}")
+
+
 # Autograd.
 
 allow_single_level = enable_single_level_autograd_function

@@ -450,7 +450,9 @@ def default_float64():
 
 @pytest.mark.parametrize("forward", [partial(torch.backends.mkldnn.flags, False), default_float64])
 @pytest.mark.filterwarnings("ignore")
-def test_a_setting_that_covers_only_the_forward_pass(forward):
+def test_a_setting_that_covers_only_the_forward_pass(forward, monkeypatch):
+    monkeypatch.setattr(torch.backends, "flags_frozen", lambda: True)  # as torch's test tools do
+
     def function(parts, x):
         return (parts(x).sin() * torch.full((WIDTH, 32, 32), 0.3)).sin().float()
 
