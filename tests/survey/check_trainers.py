@@ -59,7 +59,8 @@ class YourModule(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 1e-3)
 
     def on_train_end(self):
-        print("saved", sum(plan.saved for plan in torch_lrn_bn.backend_report().plans), flush=True)
+        saved = sum(plan.saved for plan in torch_lrn_bn.backend_report().plans)
+        print(f"saved {saved}", flush=True)  # in one piece, as the ranks share the pipe
 
 RECIPE
 if __name__ == "__main__":
@@ -76,7 +77,7 @@ def test_lightning(tmp_path, strategy, devices):
     command = [sys.executable, "train.py", strategy, str(devices)]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert len(re.findall(r"saved [1-9]", done.stdout)) == devices
+    assert len(re.findall(r"saved [1-9]", done.stdout)) == devices, done.stdout
 
 
 def test_hugging_faces_trainer(tmp_path):
