@@ -32,25 +32,28 @@ class PixelFormula {
         shrunk_epsilon_(rounded(norm.epsilon * kShrink * kShrink)),
         grown_epsilon_(rounded(norm.epsilon * kGrow * kGrow)) {}
 
+  // V is F, or a vector of the compiler's, with a pixel in each lane.
+  template <class V>
   struct Terms {
-    F gain;
-    F bias;
-    F tilt_share;   // of sum(g n)
-    F better_unit;  // 1 if these will do
+    V gain;
+    V bias;
+    V tilt_share;   // of sum(g n)
+    V better_unit;  // 1 if these will do
   };
 
   // From the sums of x * unit - shift and of its square.
-  LRN_BN_HOST_DEVICE Terms terms(F shift, F sum, F squares, F unit) const {
-    const F epsilon = unit == 1 ? epsilon_ : unit < 1 ? shrunk_epsilon_ : grown_epsilon_;
-    const F rest = sum * share, spread = squares * share - rest * rest;
-    const bool is_clamped = clamps_ & (spread < epsilon);
-    const F padded = is_clamped ? epsilon : spread + (clamps_ ? 0 : epsilon);
-    const F gain = 1 / std::sqrt(padded);
+  template <class V, class SquareRoot>
+  LRN_BN_IN_KERNEL Terms<V> terms(V shift, V sum, V squares, V unit, SquareRoot root) const {
+    const V epsilon = unit == 1 ? epsilon_ : unit < 1 ? shrunk_epsilon_ : grown_epsilon_;
+    const V rest = sum * share, spread = squares * share - rest * rest;
+    const auto is_clamped = clamps_ & (spread < epsilon);
+    const V padded = is_clamped ? epsilon : spread + (clamps_ ? V{} : epsilon);
+    const V gain = 1 / root(padded);
     // A pixel of large values whose squares are that small is constant.
-    const bool grows = (padded < kLeast) & (std::fabs(shift) < 1);
-    return {gain, -rest * gain, is_clamped ? 0 : share,
+    const auto grows = (padded < kLeast) & (-1 < shift) & (shift < 1);
+    return {gain, -rest * gain, is_clamped ? V{} : share,
             grows             ? kGrow
-            : padded <= kMost ? 1
+            : padded <= kMost ? F{1}
                               : kShrink};
   }
 

@@ -30,8 +30,9 @@ struct Call {
   const ChannelTable<F> parameters;
 };
 
-// One thread's working memory, and the passes over its present tile.
-template <class F, template <class> class Walk>
+// One thread's working memory, and the passes over its present tile. RMS norm is compiled apart, as
+// leaving out the mean saves it a tenth of its time.
+template <class F, template <class> class Walk, bool kCenters>
 class Worker {
   using V = Vec<F>;
   using Formulas = Activations<VectorMath<F>>;
@@ -56,7 +57,7 @@ class Worker {
     next_x_ = {reinterpret_cast<uintptr_t>(x) + to_next * sizeof(X), sizeof(X)};
     std::fill_n(pixels_[kUnit], tile_.pixels, F{1});
     const auto start_at_first_channel = [&] {
-      for (int64_t p = 0; call_.formula.centers && p < tile_.pixels; ++p) {
+      for (int64_t p = 0; kCenters && p < tile_.pixels; ++p) {
         pixels_[kShift][p] = widen(x[tile_.first + p * walk_.pixel_stride()]) * pixels_[kUnit][p];
       }
     };
@@ -83,9 +84,9 @@ class Worker {
   template <class T>
   void sum_gradients(const T* dy, double* scale_terms, double* offset_terms) const {
     const Reader read = reader();
-    const SweepSums<F> sums{{pixels_[kSum], pixels_[kSquares]}, {scale_terms, offset_terms}};
-    sweep<2, 2>(sums, [read, dy, gradients = gradients_.data(), next = next_x_](
-                          auto spot, V* of_pixel, V* of_channel) {
+    const SweepSums<F> sums{{pixels_[kSquares], pixels_[kSum]}, {scale_terms, offset_terms}};
+    sweep<1 + kCenters, 2>(sums, [read, dy, gradients = gradients_.data(), next = next_x_](
+                                     auto spot, V* of_pixel, V* of_channel) {
       next.fetch(spot.at);
       V n = read.normalized(spot), dz = load(dy, place_of(spot));
       dz = Formulas::gradient(read.activation, dz, read.before_activation(spot, n),
@@ -95,8 +96,8 @@ class Worker {
       V g = dz * spot.of_channel(read.scale);
       store(read.values + spot.slot, n);
       store(gradients + spot.slot, g);
-      of_pixel[0] = of_pixel[0] + g;
-      of_pixel[1] = fma(g, n, of_pixel[1]);
+      of_pixel[0] = fma(g, n, of_pixel[0]);
+      if constexpr (kCenters) of_pixel[1] = of_pixel[1] + g;
       of_channel[0] = fma(dz, n, of_channel[0]);
       of_channel[1] = of_channel[1] + dz;
     });
@@ -105,14 +106,14 @@ class Worker {
   template <class X>
   void write_dx(const Destination<X>& dx) const {
     F *const mean = pixels_[kSum], *const tilt = pixels_[kSquares], *const gain = pixels_[kGain];
-    const F share = call_.formula.centers ? call_.formula.share : 0;
     for (int64_t p = 0; p < tile_.pixels; p += kLanes<F>) {
-      store(mean + p, share == 0 ? V{} : load(mean + p) * splat(share));
+      if constexpr (kCenters) store(mean + p, load(mean + p) * splat(call_.formula.share));
       store(tilt + p, -load(tilt + p) * load(pixels_[kTiltShare] + p));
       store(gain + p, load(gain + p) * load(pixels_[kUnit] + p));
     }
     sweep<0, 0>({}, [=, n = values_.data(), g = gradients_.data()](auto spot, V*, V*) {
-      V centered = load(g + spot.slot) - spot.of_pixel(mean);
+      V centered = load(g + spot.slot);
+      if constexpr (kCenters) centered = centered - spot.of_pixel(mean);
       centered = fma(load(n + spot.slot), spot.of_pixel(tilt), centered);
       dx.store(centered * spot.of_pixel(gain), place_of(spot));
     });
@@ -136,6 +137,7 @@ class Worker {
 
     template <class Spot>
     LRN_BN_INLINE V normalized(Spot spot) const {
+      if constexpr (!kCenters) return load(values + spot.slot) * spot.of_pixel(gain);
       return fma(load(values + spot.slot) - spot.of_pixel(shift), spot.of_pixel(gain),
                  spot.of_pixel(bias));
     }
@@ -166,24 +168,23 @@ class Worker {
   bool take_statistics(Source source) const {
     F *const values = values_.data(), *const shift = pixels_[kShift], *const sum = pixels_[kSum];
     F* const squares = pixels_[kSquares];
-    if (!call_.formula.centers) {
-      std::fill_n(sum, tile_.pixels, F{0});
+    if constexpr (!kCenters) {
       sweep<1, 0>({{squares}, {}}, [=](auto spot, V* sums, V*) {
         V value = source(spot);
         store(values + spot.slot, value);
         sums[0] = fma(value, value, sums[0]);
       });
-      return finish_statistics();
+    } else {
+      sweep<1, 0>({{sum}, {}}, [=](auto spot, V* sums, V*) {
+        V value = source(spot);
+        store(values + spot.slot, value);
+        sums[0] = sums[0] + keep(value - spot.of_pixel(shift), spot.lanes);
+      });
+      for (int64_t p = 0; p < tile_.pixels; p += kLanes<F>) {
+        store(shift + p, fma(load(sum + p), splat(call_.formula.share), load(shift + p)));
+      }
+      sum_around_means();
     }
-    sweep<1, 0>({{sum}, {}}, [=](auto spot, V* sums, V*) {
-      V value = source(spot);
-      store(values + spot.slot, value);
-      sums[0] = sums[0] + keep(value - spot.of_pixel(shift), spot.lanes);
-    });
-    for (int64_t p = 0; p < tile_.pixels; p += kLanes<F>) {
-      store(shift + p, fma(load(sum + p), splat(call_.formula.share), load(shift + p)));
-    }
-    sum_around_means();
     return finish_statistics();
   }
 
@@ -199,18 +200,24 @@ class Worker {
   LRN_BN_HOT_LOOP bool finish_statistics() const {
     const PixelFormula<F> formula = call_.formula;
     F* const rows = pixels_[0];
-    const int64_t pitch = pixels_.pitch(), count = tile_.pixels;
-    int unfit = 0;
-    for (int64_t p = 0; p < count; ++p) {
-      const auto at = [&](Row row) -> F& { return rows[row * pitch + p]; };
-      const auto terms = formula.terms(at(kShift), at(kSum), at(kSquares), at(kUnit));
-      at(kGain) = terms.gain;
-      at(kBias) = terms.bias;
-      at(kTiltShare) = terms.tilt_share;
-      at(kBetterUnit) = terms.better_unit;
-      unfit |= terms.better_unit != 1;
-    }
-    return !unfit;
+    const int64_t pitch = pixels_.pitch();
+    bool fits = true;
+    for_each_vector<F>(tile_.pixels, [&](int64_t p, auto lanes) {
+      const auto at = [&](Row row) { return rows + row * pitch + p; };
+      const auto terms_at = [&](int lane) {
+        const auto of = [&](Row row) { return load_register(at(row) + lane); };
+        return formula.terms(of(kShift), of(kSum), of(kSquares), of(kUnit),
+                             [](Reg<F> v) { return isa::sqrt(v); });
+      };
+      const auto low = terms_at(0), high = terms_at(kRegisterLanes<F>);
+      const V better_unit = keep(V{low.better_unit, high.better_unit}, lanes, F{1});
+      store(at(kGain), keep(V{low.gain, high.gain}, lanes));
+      store(at(kBias), keep(V{low.bias, high.bias}, lanes));
+      store(at(kTiltShare), V{low.tilt_share, high.tilt_share});
+      store(at(kBetterUnit), better_unit);
+      fits &= isa::all_within(better_unit, splat(F{1}).low, splat(F{1}).low);
+    });
+    return fits;
   }
 
   const Call<F>& call_;
@@ -221,24 +228,29 @@ class Worker {
   NextTile next_x_{};
 };
 
-// Calls body(X{}, T{}, walk).
+// Calls body(X{}, T{}, walk, std::bool_constant<whether the mean is taken off>{}).
 template <class Body>
 void with_walk(const PixelNorm& norm, const Context& context, Body body) {
   with_float_types(norm.dtype, norm.widens, [&](auto of_x, auto element) {
     using F = Compute<decltype(of_x)>;
     const int64_t ahead = context.memory_access().prefetches ? kPrefetchBytes / sizeof(of_x) : 0;
-    if (norm.extent.inner == 1) return body(of_x, element, RowWalk<F>(norm.extent, ahead));
-    body(of_x, element, StripWalk<F>(norm.extent, ahead));
+    const auto over = [&](const auto& walk) {
+      if (norm.divisor == PixelDivisor::kDeviation)
+        return body(of_x, element, walk, std::true_type{});
+      body(of_x, element, walk, std::false_type{});
+    };
+    if (norm.extent.inner == 1) return over(RowWalk<F>(norm.extent, ahead));
+    over(StripWalk<F>(norm.extent, ahead));
   });
 }
 
-template <class X, class T, class F, template <class> class Walk>
+template <class X, class T, bool kCenters, class F, template <class> class Walk>
 void forward(const PixelNormArgs& args, const Walk<F>& walk, const Context& context) {
   const Call<F> call(args.norm, context);
   const Destination<T> y(args.y, walk.run(), context);
   const int64_t tiles = walk.tiles();
   parallel_for(context, tiles, args.norm.extent.size() / tiles, [&](int64_t begin, int64_t end) {
-    Worker<F, Walk> worker(call, walk, false);
+    Worker<F, Walk, kCenters> worker(call, walk, false);
     for (int64_t index = begin; index < end; ++index) {
       worker.read(static_cast<const X*>(args.norm.x), index);
       worker.write_output(y);
@@ -248,7 +260,7 @@ void forward(const PixelNormArgs& args, const Walk<F>& walk, const Context& cont
 }
 
 // Each part has its own terms of the parameters' gradients, so no bit depends on the threads.
-template <class X, class T, class F, template <class> class Walk>
+template <class X, class T, bool kCenters, class F, template <class> class Walk>
 void backward(const PixelNormGradArgs& args, const Walk<F>& walk, Context& context) {
   constexpr int64_t kMostParts = 128, kFewestPixels = 64;
   const Call<F> call(args.norm, context);
@@ -258,7 +270,7 @@ void backward(const PixelNormGradArgs& args, const Walk<F>& walk, Context& conte
   const int64_t parts = std::min({power_of_two_at_most(most), walk.tiles(), kMostParts});
   const ChannelTable<double> terms(2, parts * channels);
   parallel_for(context, parts, size / parts, [&](int64_t begin, int64_t end) {
-    Worker<F, Walk> worker(call, walk, true);
+    Worker<F, Walk, kCenters> worker(call, walk, true);
     for (int64_t part = begin; part < end; ++part) {
       double* const own[] = {terms[0] + part * channels, terms[1] + part * channels};
       for (double* sums : own) std::fill_n(sums, channels, 0.0);
@@ -283,14 +295,14 @@ void backward(const PixelNormGradArgs& args, const Walk<F>& walk, Context& conte
 namespace lrn_bn::entries {
 
 void pixel_norm(const PixelNormArgs& args, Context& context) {
-  cpu::with_walk(args.norm, context, [&](auto of_x, auto element, const auto& walk) {
-    cpu::forward<decltype(of_x), decltype(element)>(args, walk, context);
+  cpu::with_walk(args.norm, context, [&](auto of_x, auto element, const auto& walk, auto centers) {
+    cpu::forward<decltype(of_x), decltype(element), centers()>(args, walk, context);
   });
 }
 
 void pixel_norm_grad(const PixelNormGradArgs& args, Context& context) {
-  cpu::with_walk(args.norm, context, [&](auto of_x, auto element, const auto& walk) {
-    cpu::backward<decltype(of_x), decltype(element)>(args, walk, context);
+  cpu::with_walk(args.norm, context, [&](auto of_x, auto element, const auto& walk, auto centers) {
+    cpu::backward<decltype(of_x), decltype(element), centers()>(args, walk, context);
   });
 }
 

@@ -82,7 +82,7 @@ class RowWalk {
   }
 
  private:
-  static constexpr int64_t kTileSize = 2048;
+  static constexpr int64_t kTileSize = 4096;
 
   int64_t rows_, channels_, pitch_, height_, ahead_;
 };
@@ -129,18 +129,25 @@ class StripWalk {
     const int64_t near = planes_ahead_ * inner, turn = channels - planes_ahead_;
     const int64_t far = strips_ == 1 ? near : near - channels * inner + width;
     for (int s = 0; s < kPixelSums; ++s) std::fill_n(sums.of_pixels[s], width, F{0});
+    // The statistics do so little for each value that they take a few planes to each load of a sum.
+    constexpr int64_t kPlanes = kPixelSums > 0 && kChannelSums == 0 ? 4 : 1;
     for (int64_t first = 0; first < channels; first += kTermsInBlock) {
       std::fill_n(scratch, kPixelSums * width, F{0});
-      for (int64_t c = first; c < std::min(first + kTermsInBlock, channels); ++c) {
+      for (int64_t c = first; c < std::min(first + kTermsInBlock, channels); c += kPlanes) {
         const int64_t ahead = c < turn ? near : far;
         Vec<F> of_channel[2] = {};
         for_each_vector<F>(tile.pixels, [&](int64_t pixel, auto lanes) {
-          const int64_t at = tile.first + c * inner + pixel;
           Vec<F> of_pixel[2] = {};
 #pragma GCC unroll 2
           for (int s = 0; s < kPixelSums; ++s) of_pixel[s] = load(scratch + s * width + pixel);
-          visit(Spot<decltype(lanes)>{{at, at + ahead, lanes}, c * width + pixel, pixel, c},
+#pragma GCC unroll 4
+          for (int step = 0; step < kPlanes; ++step) {
+            const int64_t plane = c + step, at = tile.first + plane * inner + pixel;
+            if (step > 0 && plane == channels) break;
+            visit(
+                Spot<decltype(lanes)>{{at, at + ahead, lanes}, plane * width + pixel, pixel, plane},
                 of_pixel, of_channel);
+          }
 #pragma GCC unroll 2
           for (int s = 0; s < kPixelSums; ++s) store(scratch + s * width + pixel, of_pixel[s]);
         });

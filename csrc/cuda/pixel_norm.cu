@@ -89,7 +89,8 @@ class Share {
       if (centers) sum_around_shift(rough);
       shift_ = fma(rough[0], call_.formula.share, shift_);
       sum_around_shift(sums);
-      terms = call_.formula.terms(shift_, centers ? sums[0] : 0, sums[1], unit_);
+      terms = call_.formula.terms(shift_, centers ? sums[0] : 0, sums[1], unit_,
+                                  [](F value) { return std::sqrt(value); });
       const bool is_unfit = tries == 0 && member.has_pixel && terms.better_unit != 1;
       if (!(member.bits < kWarp ? __any_sync(kWholeWarp, is_unfit) : __syncthreads_or(is_unfit)))
         return;
@@ -113,7 +114,7 @@ class Share {
   }
 
   typename S::Thread member;
-  typename PixelFormula<F>::Terms terms;
+  typename PixelFormula<F>::template Terms<F> terms;
 
  private:
   LRN_BN_DEVICE F shifted(int i) const { return fma(widen(packs_[i / N][i % N]), unit_, -shift_); }
