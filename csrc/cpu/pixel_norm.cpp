@@ -235,8 +235,8 @@ void with_walk(const PixelNorm& norm, const Context& context, Body body) {
     using F = Compute<decltype(of_x)>;
     const int64_t ahead = context.memory_access().prefetches ? kPrefetchBytes / sizeof(of_x) : 0;
     const auto over = [&](const auto& walk) {
-      if (norm.divisor == PixelDivisor::kDeviation)
-        return body(of_x, element, walk, std::true_type{});
+      const bool centers = norm.divisor == PixelDivisor::kDeviation;
+      if (centers) return body(of_x, element, walk, std::true_type{});
       body(of_x, element, walk, std::false_type{});
     };
     if (norm.extent.inner == 1) return over(RowWalk<F>(norm.extent, ahead));

@@ -98,6 +98,20 @@ def test_the_ends_of_the_range(kind, layout, dtype, device):
         assert_matches(getattr(ops, OPS[kind])(x * factor, None, None, 0.0, 1), expected)
 
 
+@pytest.mark.parametrize("kind", ["layer", "rms"])
+@each_layout
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_one_extreme_pixel_is_found_in_any_lane(kind, layout, dtype, device):
+    x = torch.randint(-15, 16, (1, 7, 61)).to(device, dtype)
+    expected = reference.pixel_norm(kind, x, None, None, 0, 1)
+    info = torch.finfo(dtype)
+    for pixel in range(61):
+        scaled = x.clone()
+        scaled[..., pixel] *= info.tiny / 16 if pixel % 2 else 2 / info.tiny / 8
+        y = getattr(ops, OPS[kind])(LAYOUTS[layout](scaled), None, None, 0.0, 1)
+        assert_matches(y, expected)
+
+
 def _pairs(x):
     """Each channel adds up to exactly 0, with 0 as its median."""
     return x[..., :1] * torch.tensor([1, 0, 0, 0, -1] * 8).to(x)
