@@ -14,6 +14,8 @@ import torch_lrn_bn as tlb
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
+OVERWRITTEN = "modified by an inplace operation"
+
 
 def seeds(quick, *others):
     slow = [
@@ -149,7 +151,7 @@ def check_budget(seed):
             return False
     torch.testing.assert_close(*results, rtol=0, atol=0, equal_nan=True, msg=note)
 
-    def bare_step():
+    def bare_step(model, call, argument):
         with mode():
             outputs = call(argument, None)
         # A budget holds where the loss has every output, and those include what the model stores.
@@ -157,11 +159,20 @@ def check_budget(seed):
         outputs = [y for y in outputs if y is not None and y.requires_grad and y is not argument]
         sum(map(Unseen.apply, outputs), torch.zeros((), requires_grad=True)).backward()
 
-    for _ in range(3):
+    def peak_of_a_step(model, call):
         model.zero_grad()
         model.kept, model.seen, argument = None, [], x.clone().requires_grad_().clone()
         tlb.backend_report(clear=True)
-        peak = peak_bytes(bare_step)
+        return peak_bytes(lambda: bare_step(model, call, argument))
+
+    try:
+        for _ in range(3):
+            peak = peak_of_a_step(model, call)
+    except RuntimeError as error:  # allowed only where stock refuses this larger loss too
+        assert OVERWRITTEN in str(error), note
+        with pytest.raises(RuntimeError, match=OVERWRITTEN):
+            peak_of_a_step(original, original)
+        return False
     report = tlb.backend_report()
     if not report.plans or report.layers:  # Dynamo compiles it at each call, so each is a first
         return False
@@ -169,7 +180,8 @@ def check_budget(seed):
     return report.plans[-1].saved > 0
 
 
-# These write to a tensor between two graphs, but for the last, which adds one to itself in place.
-@seeds(30, (96, 558, 990, 848))
+# Three of these write to a tensor between two graphs, 848 adds one to itself in place, and the last
+# two overwrite what the gradient of a stored tensor needs.
+@seeds(30, (96, 558, 990, 848, 1735, 1835))
 def test_a_budget_holds_and_changes_no_bit(seeds):
     assert sum(map(check_budget, seeds)) >= len(seeds) // 4
