@@ -23,6 +23,20 @@ def release_free_memory():
     ctypes.CDLL(None).malloc_trim(0)
 
 
+class MallocInfo(ctypes.Structure):
+    names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = tuple((name, ctypes.c_size_t) for name in names.split())
+
+
+def allocated_bytes():
+    """Unlike resident bytes, these do not move when the OS maps or merges pages."""
+    gc.collect()
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocInfo
+    heap = mallinfo2()
+    return heap.uordblks + heap.hblkhd + 16 * sys.getallocatedblocks()  # Python's smallest block
+
+
 @pytest.mark.slow
 def test_small_steps_leak_nothing():
     layers = torch_lrn_bn.nn
@@ -31,14 +45,13 @@ def test_small_steps_leak_nothing():
     frozen.freeze()
     x = torch.randn(2, 4, 3, 6, requires_grad=True)
 
-    def resident_after(steps):
+    def allocated_after(steps):
         for _ in range(steps):
             rest(norm(x[..., ::2], x[..., 1::2])).sum().backward()
-        release_free_memory()
-        return resident_bytes()
+        return allocated_bytes()
 
-    warm = resident_after(5_000)
-    assert resident_after(200_000) - warm < 200_000 * 8  # the smallest allocation is 32 bytes
+    warm = allocated_after(5_000)
+    assert allocated_after(200_000) - warm < 200_000  # less than a byte for each step
 
 
 @pytest.mark.slow
